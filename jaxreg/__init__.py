@@ -4,7 +4,8 @@ This module holds the pure functions and does not import Flax. See also `jaxreg.
 `jaxreg.linen`, `jaxreg.training`, `jaxreg.analysis` and `jaxreg.models`.
 """
 
-from jaxreg._functional.dropout import drop_path, dropout
+from jaxreg._functional.drop_path import drop_path
+from jaxreg._functional.dropout import dropout
 from jaxreg._functional.gates import sample_gate
 from jaxreg._functional.norm import (
     BatchStats,

@@ -1,4 +1,4 @@
-"""Zeroing parts of an array that is already computed: elements, or whole examples."""
+"""Zeroing elements of an array that is already computed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
-from jaxreg._functional.checks import AxisName, Mode, Rate, Scaling
-from jaxreg._functional.gates import checked_gate, draw_gate, where_kept
-from jaxreg._functional.scaling import scale_factor, scaled
+from jaxreg._functional.checks import AxisName, Rate, Scaling
+from jaxreg._functional.scaling import rescaled, scale_factor, scaled
 from jaxreg._functional.shards import mapped_axes
 from jaxreg._xla.threefry import bernoulli
 
@@ -53,7 +52,7 @@ def dropout(
     x, rate = checks.array("x", x), checks.fraction("rate", rate)
     shared = checks.axes("broadcast_dims", broadcast_dims, x.ndim)
     if checks.flag("deterministic", deterministic):
-        return _rescaled(x, scale_factor(rate, scaling, True))
+        return rescaled(x, scale_factor(rate, scaling, True))
     if not needs_key(rate, False):
         return jnp.zeros_like(x) if rate else x
     key = checks.key(key)
@@ -73,39 +72,6 @@ def dropout(
 def needs_key(rate: Rate, deterministic: bool) -> bool:
     """Flax's dropout draws no key at rates 0 and 1. Drawing one would shift every later mask."""
     return not (deterministic or (isinstance(rate, float) and rate in (0, 1)))
-
-
-def drop_path(
-    key: jax.Array | None,
-    y: ArrayLike,
-    *,
-    rate: ArrayLike,
-    mode: Mode,
-    deterministic: bool,
-    scaling: Scaling = "inverted",
-    axis_name: AxisName = None,
-    gate: ArrayLike | None = None,
-) -> jax.Array:
-    """`gate * y` for a branch output `y`, as in timm and torchvision.
-
-    It draws the gate that `residual` draws, but saves no work, since `y` is already computed.
-    A given `gate` applies as in training, in place of the draw. The other arguments are as in
-    `residual`.
-    """
-    checks.options(mode=mode, scaling=scaling)
-    y, rate = checks.array("y", y), checks.fraction("rate", rate)
-    if checks.flag("deterministic", deterministic) and gate is None:
-        return _rescaled(y, scale_factor(rate, scaling, True))
-    gate = draw_gate(key, y, rate, mode, axis_name) if gate is None else checked_gate(gate, y)
-    with jax.named_scope("jaxreg_drop_path"):
-        y = _rescaled(y, scale_factor(rate, scaling, False))
-        return where_kept(gate, y, jnp.zeros((), y.dtype))
-
-
-def _rescaled(x: jax.Array, factor: Rate) -> jax.Array:
-    if isinstance(factor, float) and factor == 1:
-        return x
-    return scaled(x, factor).astype(checks.inexact(x.dtype))
 
 
 def _mask_sharding(x: jax.Array, shared: tuple[int, ...]) -> Any:

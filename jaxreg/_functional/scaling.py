@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxreg._functional.checks import Rate, Scaling, at_least_float32
+from jaxreg._functional.checks import Rate, Scaling, at_least_float32, inexact
 
 
 def scale_factor(rate: Rate, scaling: Scaling, deterministic: bool) -> Rate:
@@ -24,3 +24,10 @@ def scaled(y: jax.Array, factor: Rate) -> jax.Array:
     if isinstance(factor, float):
         return y if factor == 1 else factor * y
     return factor.astype(y.dtype) * y
+
+
+def rescaled(x: jax.Array, factor: Rate) -> jax.Array:
+    """`factor * x`, back in the dtype of `x`."""
+    if isinstance(factor, float) and factor == 1:
+        return x
+    return scaled(x, factor).astype(inexact(x.dtype))

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
-from jaxreg._functional.dropout import drop_path
+from jaxreg._functional.drop_path import drop_path
 from jaxreg._functional.signatures import named_by
 from jaxreg._xla.remat import Remat
 from jaxreg.linen._arguments import resolve_flag
