@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxreg._functional import checks
+from jaxreg._functional import checks, streams
 from jaxreg._functional.checks import AxisName, Mode, Rate
 from jaxreg._functional.shards import Shards, mapped_axes
+from jaxreg._functional.streams import Stream
 from jaxreg._xla.tracing import varying_axes
 
 
@@ -58,12 +59,13 @@ def subset_size(batch_size: int, rate: float) -> int:
     return math.ceil(_mean_kept(batch_size, rate))
 
 
-def draw_gate(key: Any, x: jax.Array, rate: Rate, mode: Mode, axis_name: AxisName) -> jax.Array:
+def draw_gate(key: Any, x: Stream, rate: Rate, mode: Mode, axis_name: AxisName) -> jax.Array:
     """`sample_gate` for a batch `x` that may be split between devices."""
     key = checks.key(key)
     if mode == "batch":
         return sample_gate(key, 1, rate=rate, mode=mode)
-    rows, mapped = checks.batch_size(x), mapped_axes(x, axis_name)
+    rows, x = streams.batch_size(x), streams.leader(x)
+    mapped = mapped_axes(x, axis_name)
     if axis_name is None and varying_axes(x) and not varying_axes(key):
         raise ValueError(
             f"axis_name=None under shard_map would give every shard the same row gates. Name the "
@@ -81,7 +83,7 @@ def draw_gate(key: Any, x: jax.Array, rate: Rate, mode: Mode, axis_name: AxisNam
     return gate.reshape(parts, rows)[lax.axis_index(mapped)] if mapped else gate
 
 
-def checked_gate(gate: Any, x: jax.Array) -> Any:
+def checked_gate(gate: Any, x: Stream) -> Any:
     """A caller's gate as booleans. A concrete one stays concrete under `jit`."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(gate))
     gate = jnp.asarray(gate) if traced else np.asarray(gate)
@@ -90,10 +92,10 @@ def checked_gate(gate: Any, x: jax.Array) -> Any:
             f"gate has dtype {gate.dtype}, but must be boolean, with True for kept. "
             "Compare it first, as in gate > 0."
         )
-    if gate.shape not in ((), x.shape[:1]):
+    if gate.ndim and gate.shape != ((rows := streams.batch_size(x)),):
         raise ValueError(
-            f"gate has shape {gate.shape}. For an input of shape {x.shape}, pass a scalar or one "
-            f"gate for each row, of shape {x.shape[:1]}."
+            f"gate has shape {gate.shape}. For a batch of {rows}, pass a scalar or one gate for "
+            f"each row, of shape {(rows,)}."
         )
     return gate.astype(bool)
 

@@ -34,17 +34,21 @@ class Rows:
     """The order that puts each shard's kept rows first. Dropped rows pad what is left."""
 
     def __init__(self, gate: Any, shards: Shards, mapped: tuple[str, ...]) -> None:
-        self._shards = shards
+        self.shards, self.length = shards, len(gate) // shards.count
+        self._known = gate if isinstance(gate, np.ndarray) else None
         self._gate = shards.replicated(jnp.asarray(gate)).reshape(shards.count, -1)
         self._axes = tuple(dict.fromkeys((*mapped, *sorted(varying_axes(self._gate)))))
         self._order = jnp.argsort(~self._gate, axis=1)
         self._position = jnp.argsort(self._order, axis=1).ravel()
 
-    def smallest_fit(self, sizes: Sequence[int]) -> jax.Array:
+    def smallest_fit(self, sizes: Sequence[int]) -> Any:
         """The index of the first size that holds the kept rows of every shard.
 
         Devices must agree on it, because collectives run inside the chosen arm.
         """
+        if self._known is not None:
+            most = self._known.reshape(self.shards.count, -1).sum(axis=1).max()
+            return np.sum(most > np.asarray(sizes))
         most = self._gate.sum(axis=1).max()
         if self._axes:
             most = lax.pmax(most, self._axes)
@@ -52,31 +56,9 @@ class Rows:
 
     def gather(self, value: jax.Array, size: int, axis: int = 0) -> jax.Array:
         index = self._order[:, :size].ravel()
-        taken = self._shards.map(take_rows, jnp.moveaxis(value, axis, 0), index, self._position)
+        taken = self.shards.map(take_rows, jnp.moveaxis(value, axis, 0), index, self._position)
         return jnp.moveaxis(taken, 0, axis)
 
     def scatter(self, value: jax.Array, size: int) -> jax.Array:
         """Undoes `gather`, with zeros for the rows that were left out."""
-        return self._shards.map(take_rows, value, self._position, self._order[:, :size].ravel())
-
-
-def map_batched(fn: Any, args: tuple[Any, ...], in_axes: Any, batch_size: int) -> tuple[Any, ...]:
-    """Applies `fn(array, axis)` to each array of `args` to which `in_axes` gives a batch axis."""
-    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-
-    def visit(axis: Any, leaf: Any) -> Any:
-        shape = np.shape(leaf)
-        if not isinstance(axis, int) or shape[axis:][:1] != (batch_size,) or axis < -len(shape):
-            raise ValueError(f"axis {axis!r} of an argument of shape {shape} is not the batch")
-        return fn(jnp.asarray(leaf), axis)
-
-    def subtree(axis: Any, tree: Any) -> Any:
-        return tree if axis is None else jax.tree.map(lambda leaf: visit(axis, leaf), tree)
-
-    try:
-        return jax.tree.map(subtree, in_axes, args, is_leaf=lambda axis: axis is None)
-    except ValueError as error:
-        raise ValueError(
-            f"in_axes={in_axes!r} does not fit the {len(args)} arguments after x, for a batch of "
-            f"{batch_size}. Give one entry for each: its batch axis, or None. ({error})"
-        ) from error
+        return self.shards.map(take_rows, value, self._position, self._order[:, :size].ravel())

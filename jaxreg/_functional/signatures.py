@@ -1,6 +1,7 @@
 """Reading a branch's signature, for the modules of both Flax APIs."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -12,3 +13,20 @@ def named_by(fn: Any, num_args: int, **offered: Any) -> dict[str, Any]:
         return {}
     free = {p.name for i, p in enumerate(parameters) if i > num_args or p.kind is p.KEYWORD_ONLY}
     return {name: value for name, value in offered.items() if name in free and value is not None}
+
+
+def check_named_axes(fn: Any, in_axes: Any) -> None:
+    """A call may leave out a keyword that `in_axes` names, so a misspelt one is caught here."""
+    if not isinstance(in_axes, Mapping):
+        return
+    try:
+        parameters = inspect.signature(fn).parameters
+    except ValueError:
+        return
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return
+    if unknown := [name for name in in_axes if isinstance(name, str) and name not in parameters]:
+        raise ValueError(
+            f"in_axes names {unknown[0]!r}, which the branch does not take. "
+            f"Use one of {list(parameters)[1:]}."
+        )

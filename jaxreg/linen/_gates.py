@@ -11,16 +11,20 @@ from jax.typing import ArrayLike
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._functional.drop_path import drop_path
-from jaxreg._functional.signatures import named_by
+from jaxreg._functional.signatures import check_named_axes, named_by
+from jaxreg._functional.streams import Stream
 from jaxreg._xla.remat import Remat
-from jaxreg.linen._arguments import resolve_flag
+from jaxreg.linen._arguments import resolve_flag, thawed
 from jaxreg.linen._in_place import run
 
 
-def _draw(module: Any, deterministic: Any, rate: Any, gate: Any) -> tuple[Any, dict[str, Any]]:
+def _draw(
+    module: Any, deterministic: Any, rate: Any, gate: Any, key: Any
+) -> tuple[Any, dict[str, Any]]:
     """This call's key, and the keywords that every gated function takes."""
     deterministic = resolve_flag(module, "deterministic", deterministic)
-    key = None if deterministic or gate is not None else module.make_rng(module.rng_collection)
+    if key is None and gate is None and not deterministic:
+        key = module.make_rng(module.rng_collection)
     return key, {
         "rate": module.rate if rate is None else rate,
         "mode": module.mode,
@@ -36,6 +40,7 @@ class _Wrapper(nn.Module):
     execution: Execution = "auto"
     has_aux: bool = False
     in_axes: Any = None
+    aux_axes: Any = None
     axis_name: AxisName = None
     remat: Remat = "auto"
     deterministic: bool | None = None
@@ -49,19 +54,22 @@ class _Wrapper(nn.Module):
     @nn.compact
     def __call__(
         self,
-        x: ArrayLike,
+        x: Stream,
         *args: Any,
         deterministic: bool | None = None,
         rate: ArrayLike | None = None,
         gate: ArrayLike | None = None,
+        gate_key: jax.Array | None = None,
         **kwargs: Any,
     ) -> Any:
-        key, common = _draw(self, deterministic, rate, gate)
+        key, common = _draw(self, deterministic, rate, gate, gate_key)
         inner, joining = self._wrapped()
+        check_named_axes(inner, self.in_axes)
         block = Block(
             execution=self.execution,
             has_aux=self.has_aux,
-            in_axes=self.in_axes,
+            in_axes=thawed(self.in_axes),
+            aux_axes=thawed(self.aux_axes),
             remat=self.remat,
             **common,
             **joining,
@@ -69,14 +77,24 @@ class _Wrapper(nn.Module):
         # Linen refuses a flag that a module has from both its constructor and its call.
         if getattr(inner, "deterministic", None) is None:
             kwargs |= named_by(inner, len(args), deterministic=block.deterministic)
-        return run(block, key, lambda own, *a: own._wrapped()[0](*a, **kwargs), self, x, args, gate)
+        return run(
+            block,
+            key,
+            lambda own, /, *a, **k: own._wrapped()[0](*a, **k),
+            self,
+            x,
+            args,
+            gate,
+            kwargs,
+        )
 
 
 class Residual(_Wrapper):
     """`shortcut(x) + gate * branch(x)`. The fields are the arguments of `jaxreg.residual`.
 
-    Call it as `module(x, *args, deterministic=None, rate=None, gate=None, **kwargs)`. `rate`
-    overrides the module's and may be traced. `gate` applies as in training, in place of the draw.
+    Call it as `module(x, *args, deterministic=None, rate=None, gate=None, gate_key=None,
+    **kwargs)`. `rate` overrides the module's and may be traced. `gate` applies as in training, in
+    place of the draw. `gate_key` is the key of the draw, in place of one from `rng_collection`.
     `deterministic` also reaches a branch whose signature names it.
     """
 
@@ -113,13 +131,14 @@ class DropPath(nn.Module):
 
     def __call__(
         self,
-        x: ArrayLike,
+        x: Stream,
         deterministic: bool | None = None,
         *,
         rate: ArrayLike | None = None,
         gate: ArrayLike | None = None,
-    ) -> jax.Array:
-        key, common = _draw(self, deterministic, rate, gate)
+        gate_key: jax.Array | None = None,
+    ) -> Stream:
+        key, common = _draw(self, deterministic, rate, gate, gate_key)
         if self.is_initializing():
             common["axis_name"] = None
         return drop_path(key, x, scaling=self.scaling, gate=gate, **common)

@@ -14,7 +14,8 @@ from jaxreg._functional import checks
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._functional.drop_path import drop_path
-from jaxreg._functional.signatures import named_by
+from jaxreg._functional.signatures import check_named_axes, named_by
+from jaxreg._functional.streams import Stream
 from jaxreg._xla.remat import Remat
 from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag, stream
 from jaxreg.nnx._in_place import run
@@ -83,13 +84,17 @@ class _Wrapper(_Gate):
     execution: Execution
     has_aux: bool
     in_axes: Any
+    aux_axes: Any = None
     remat: Remat
 
-    def _configure(self, execution: Execution, has_aux: bool, in_axes: Any, remat: Remat) -> None:
+    def _configure(
+        self, execution: Execution, has_aux: bool, in_axes: Any, aux_axes: Any, remat: Remat
+    ) -> None:
         checks.options(mode=self.mode, execution=execution, remat=remat)
         self.execution = execution
         self.has_aux = has_aux
         self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        self.aux_axes = aux_axes
         self.remat = remat
 
     def _wrapped(self) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -98,7 +103,7 @@ class _Wrapper(_Gate):
 
     def __call__(
         self,
-        x: ArrayLike,
+        x: Stream,
         *args: Any,
         deterministic: bool | None = None,
         rate: ArrayLike | None = None,
@@ -108,10 +113,12 @@ class _Wrapper(_Gate):
     ) -> Any:
         key, common = self._draw(deterministic, rate, gate, rngs)
         inner, joining = self._wrapped()
+        check_named_axes(inner, self.in_axes)
         block = Block(
             execution=self.execution,
             has_aux=self.has_aux,
             in_axes=self.in_axes,
+            aux_axes=self.aux_axes,
             remat=self.remat,
             **common,
             **joining,
@@ -119,7 +126,7 @@ class _Wrapper(_Gate):
         if isinstance(rngs, jax.Array):
             rngs = jax.random.fold_in(rngs, 1)  # The gate has used this key.
         kwargs |= named_by(inner, len(args), deterministic=block.deterministic, rngs=rngs)
-        return run(block, key, lambda fn, *a, **k: fn(*a, **k), inner, x, args, kwargs, gate)
+        return run(block, key, lambda fn, /, *a, **k: fn(*a, **k), inner, x, args, kwargs, gate)
 
 
 class Residual(_Wrapper):
@@ -147,6 +154,7 @@ class Residual(_Wrapper):
         execution: Execution = "auto",
         has_aux: bool = False,
         in_axes: Any = None,
+        aux_axes: Any = None,
         axis_name: AxisName = None,
         remat: Remat = "auto",
         deterministic: bool | None = False,
@@ -154,7 +162,7 @@ class Residual(_Wrapper):
         rngs: Rngs = None,
     ) -> None:
         super().__init__(rate, mode, scaling, axis_name, deterministic, rng_collection, rngs)
-        self._configure(execution, has_aux, in_axes, remat)
+        self._configure(execution, has_aux, in_axes, aux_axes, remat)
         _warn_if_hiding_a_module(branch, shortcut)
         self.branch = branch
         self.shortcut = shortcut
@@ -175,6 +183,7 @@ class LayerDrop(_Wrapper):
         execution: Execution = "auto",
         has_aux: bool = False,
         in_axes: Any = None,
+        aux_axes: Any = None,
         axis_name: AxisName = None,
         remat: Remat = "auto",
         deterministic: bool | None = False,
@@ -182,7 +191,7 @@ class LayerDrop(_Wrapper):
         rngs: Rngs = None,
     ) -> None:
         super().__init__(rate, mode, "none", axis_name, deterministic, rng_collection, rngs)
-        self._configure(execution, has_aux, in_axes, remat)
+        self._configure(execution, has_aux, in_axes, aux_axes, remat)
         _warn_if_hiding_a_module(layer)
         self.layer = layer
 
@@ -208,12 +217,12 @@ class DropPath(_Gate):
 
     def __call__(
         self,
-        x: ArrayLike,
+        x: Stream,
         *,
         deterministic: bool | None = None,
         rate: ArrayLike | None = None,
         gate: ArrayLike | None = None,
         rngs: Rngs = None,
-    ) -> jax.Array:
+    ) -> Stream:
         key, common = self._draw(deterministic, rate, gate, rngs)
         return drop_path(key, x, gate=gate, **common)

@@ -1,6 +1,6 @@
 """Gating part of an NNX module, with its state carried through the gate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,18 +9,20 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import Mode
+from jaxreg._functional.streams import Stream
 
 
 def residual(
     key: jax.Array | None,
     fn: Callable[..., Any],
     module: Any,
-    x: ArrayLike,
+    x: Stream,
     *args: Any,
     rate: ArrayLike,
     mode: Mode,
     deterministic: bool,
     gate: ArrayLike | None = None,
+    kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
     """`jaxreg.residual` for `fn(module, x, *args)`. No parameter path changes.
@@ -29,7 +31,39 @@ def residual(
     statistics, changes in `module` if the branch is kept. A given `gate` applies as in training,
     in place of the draw. The other keywords are those of `jaxreg.residual`.
     """
-    return run(Block(rate, mode, deterministic, **options), key, fn, module, x, args, {}, gate)
+    block = Block(rate, mode, deterministic, **options)
+    return run(block, key, fn, module, x, args, dict(kwargs or {}), gate)
+
+
+def layer_drop(
+    key: jax.Array | None,
+    fn: Callable[..., Any],
+    module: Any,
+    x: Stream,
+    *args: Any,
+    rate: ArrayLike,
+    mode: Mode,
+    deterministic: bool,
+    **options: Any,
+) -> Any:
+    """`jaxreg.layer_drop` for `fn(module, x, *args)`: its result if kept, and `x` if dropped.
+
+    No parameter path changes. Call it as `residual`, without `scaling` and `shortcut`.
+    """
+    return residual(
+        key,
+        fn,
+        module,
+        x,
+        *args,
+        rate=rate,
+        mode=mode,
+        deterministic=deterministic,
+        scaling="none",
+        shortcut=None,
+        replace=True,
+        **options,
+    )
 
 
 def run(
@@ -52,7 +86,7 @@ def run(
         nodes["module"] = module
     graphdef, state = nnx.split(nodes)
 
-    def branch(x: jax.Array, *args: Any) -> tuple[Any, Any]:
+    def branch(x: Stream, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         own = nnx.merge(graphdef, state, copy=True)
         y = fn(
             own.get("module", module),
@@ -62,7 +96,7 @@ def run(
         )
         return y, nnx.state(own)
 
-    out, after = block(key, branch, state, x, args, gate)
+    out, after = block(key, branch, state, x, args, gate, kwargs)
     nnx.update(nodes, _changed(state, after))
     return out
 
