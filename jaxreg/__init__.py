@@ -16,7 +16,9 @@ from jaxreg._functional.norm import (
     rms_norm,
 )
 from jaxreg._functional.residual import gated_residual, layer_drop, residual, residual_with_state
+from jaxreg._functional.scan_layers import scan_layers
 from jaxreg._functional.schedules import drop_rates
+from jaxreg._functional.stack_gates import sample_layers
 
 __all__ = [
     "BatchStats",
@@ -33,4 +35,6 @@ __all__ = [
     "residual_with_state",
     "rms_norm",
     "sample_gate",
+    "sample_layers",
+    "scan_layers",
 ]

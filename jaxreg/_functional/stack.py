@@ -1,0 +1,223 @@
+"""A stack of gated layers. `scan_layers` and `LayerStack` describe their work as a `Stack`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg._functional import checks, execution, stack_checks
+from jaxreg._functional.block import Block, pair
+from jaxreg._functional.checks import AxisName, Execution, Scaling
+from jaxreg._functional.scaling import scale_factor
+from jaxreg._functional.shards import agreed_gate, mapped_axes
+from jaxreg._functional.stack_checks import StackMode
+from jaxreg._functional.stack_gates import checked_rates, mean_depth, sample_layers
+from jaxreg._functional.stack_slots import Slots
+from jaxreg._functional.state import Carried
+from jaxreg._xla.remat import Remat
+from jaxreg._xla.tracing import is_traced
+
+# layer(state, x, scale, *args, **kwargs) -> (y, state after), or ((y, aux), state) with has_aux.
+# The state is a dict of all that the layer owns, its weights included.
+Layer = Callable[..., tuple[Any, Any]]
+
+
+@dataclasses.dataclass(kw_only=True)
+class Stack:
+    """`x = layer_i(x, scale_i) if gate_i else x`, for each layer in turn."""
+
+    rates: Any
+    mode: StackMode
+    deterministic: bool
+    scaling: Scaling = "inverted"
+    execution: Execution = "auto"
+    has_aux: bool = False
+    in_axes: Any = None
+    axis_name: AxisName = None
+    remat: Remat = "auto"
+    gates: Any = None
+    layers: Any = None
+    per_layer: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        stack_checks.options(
+            mode=self.mode, scaling=self.scaling, execution=self.execution, remat=self.remat
+        )
+        self.deterministic = checks.flag("deterministic", self.deterministic)
+        if not isinstance(self.per_layer, Mapping | None):
+            raise TypeError(
+                f"per_layer is a {type(self.per_layer).__name__}, but must be a dict of the "
+                "layer's keyword arguments, each stacked on axis 0."
+            )
+
+    def __call__(
+        self, key: Any, layer: Layer, state: dict[str, Any], x: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """Returns the output, paired with `aux` if there is one, and the new state.
+
+        A leaf of `state` that no layer replaces comes back as the same object.
+        """
+        call = _Call(self, layer, state, stack_checks.stream(x), args, kwargs)
+        depth = len(call.rates)
+        gates = None if self.gates is None else stack_checks.gates(self.gates, depth)
+        if self.layers is not None:
+            layers = stack_checks.layers(
+                self.layers, depth, deterministic=self.deterministic, gates=gates
+            )
+            y, changes = call.by_slots(np.isin(np.arange(depth), layers), len(layers))
+        elif self.mode == "fixed-depth" and call.training:
+            with jax.named_scope("jaxreg_fixed_depth"):
+                y, changes = call.fixed_depth(key, gates)
+        else:
+            y, changes = call.by_layers(key, gates)
+        after = call.after(changes)
+        return ((y, after["aux"]) if self.has_aux else y), after["state"]
+
+
+class _Call:
+    """A stack applied to one input. Each way to run it returns `(output, stacked changes)`."""
+
+    def __init__(
+        self, stack: Stack, layer: Layer, state: dict[str, Any], x: Any, args: Any, kwargs: Any
+    ) -> None:
+        self.stack, self.layer, self.x, self.args, self.kwargs = stack, layer, x, args, kwargs
+        self.training = stack.gates is not None or not stack.deterministic
+        per_layer = dict(stack.per_layer or {})
+        self.rates = checked_rates(
+            stack.rates, stack_checks.depth(state | {"per_layer": per_layer})
+        )
+        # A rate that all layers share stays static, which lets row skipping pad less.
+        shared = not is_traced(self.rates) and len(set(self.rates)) == 1
+        self.rate = float(self.rates[0]) if shared else None
+        self.stacked = {"state": state, "per_layer": per_layer, "scale": self._scales()}
+        self.old = {
+            jax.tree_util.keystr(path): leaf
+            for path, leaf in jax.tree.leaves_with_path({"state": state})
+        }
+
+    def after(self, changes: dict[str, Any]) -> Any:
+        return self.carried.after(self.old | changes)
+
+    def by_layers(self, key: Any, gates: Any) -> Any:
+        """Every layer has a step of the scan, and a gate of its own."""
+        stack, depth = self.stack, len(self.rates)
+        keys = _layer_keys(key, depth) if self.training and gates is None else None
+        rates = self.rates if is_traced(self.rates) else self.rates.astype(np.float32)
+
+        def step(x: Any, scanned: Any) -> Any:
+            own, key, rate, gate = scanned
+            block = Block(
+                rate if self.rate is None else self.rate,
+                stack_checks.layer_mode(stack.mode),
+                stack.deterministic,
+                scaling="none",
+                execution=stack.execution,
+                has_aux=stack.has_aux,
+                in_axes=stack.in_axes,
+                axis_name=stack.axis_name,
+                remat=stack.remat,
+                replace=True,
+            )
+            branch = functools.partial(self._branch, own)
+            y, changes = self._changes(own, *block(key, branch, own["state"], x, self.args, gate))
+            return stack_checks.same_stream(y, x), changes
+
+        return lax.scan(step, self.x, (self.stacked, keys, rates, gates))
+
+    def fixed_depth(self, key: Any, gates: Any) -> Any:
+        if gates is not None and gates.ndim != 1:
+            raise ValueError(
+                f"gates has shape {gates.shape}, but mode='fixed-depth' has one gate for each "
+                "layer. Use mode='row' for gates that differ between examples."
+            )
+        if gates is not None and not is_traced(gates):
+            return self.by_slots(gates, int(gates.sum()))
+        if is_traced(self.rates):
+            raise TypeError(
+                "rates is traced, but mode='fixed-depth' needs concrete rates, since they set the "
+                "length of the scan. Pass a NumPy array from drop_rates, or use mode='batch'."
+            )
+        mean, drawn = mean_depth(self.rates), gates is None
+        count = math.ceil(mean)
+        gates = sample_layers(key, self.rates) if drawn else gates
+        for leaf in jax.tree.leaves(self.x)[:1]:
+            gates = agreed_gate(gates, mapped_axes(leaf, self.stack.axis_name))
+        y, changes = self.by_slots(gates, count, has_spare=count != mean or not drawn)
+        return y if drawn else _nan_if(gates.sum() > count, y), changes
+
+    def by_slots(self, gates: Any, count: int, has_spare: bool = False) -> Any:
+        """The scan has `count` steps. With `has_spare`, fewer layers than that may be kept."""
+        slots, stack = Slots(gates, count), self.stack
+        remat = False if stack.remat == "auto" and not self.training else stack.remat
+
+        def step(x: Any, read: Callable[[], Any], filled: jax.Array) -> Any:
+            def kept() -> Any:
+                own = read()
+                return self._changes(own, *self._branch(own, x, *self.args))
+
+            arm = execution.trace_arm(kept)
+            if not has_spare:
+                return execution.run_always(arm, remat)
+            spare = execution.like(arm, lambda: (x, jax.tree.map(_zeros, arm.types[1])))
+            if stack.execution == "skip":
+                return execution.run_one_of(filled, spare, [arm], remat, name="jaxreg_skip_batch")
+            return execution.run_masked(filled, arm, spare, remat)
+
+        y, changes = slots.scan(step, self.x, self.stacked)
+        for path, new in changes.items():
+            zeros = jnp.zeros((len(gates), *new.shape[1:]), new.dtype)
+            changes[path] = slots.spread(new, self.old.get(path, zeros))
+        return y, changes
+
+    def _scales(self) -> Any:
+        """The factor on each layer's branches, or None if they share one."""
+        if self.rate is not None or self.stack.scaling == "none":
+            return None
+        if is_traced(self.rates):
+            return jnp.broadcast_to(self._scale(self.rates), self.rates.shape)
+        return np.array([self._scale(rate) for rate in self.rates.tolist()])
+
+    def _scale(self, rate: Any) -> Any:
+        return scale_factor(rate, self.stack.scaling, not self.training)
+
+    def _branch(self, own: dict[str, Any], x: Any, *args: Any) -> Any:
+        scale = self._scale(self.rate or 0.0) if own["scale"] is None else own["scale"]
+        # Weakly typed, like a Python float, it takes the dtype of whatever it multiplies.
+        scale = lax.full_like(1.0, scale)
+        # Fresh containers, so that a layer which updates a dict in place cannot escape the gate.
+        state = jax.tree.map(lambda leaf: leaf, own["state"])
+        out, state = self.layer(state, x, scale, *args, **self.kwargs, **own["per_layer"])
+        if not self.stack.has_aux:
+            return stack_checks.same_stream(out, x), state
+        y, aux = pair(out, "With has_aux=True the layer", "(x, aux)")
+        return (stack_checks.same_stream(y, x), aux), state
+
+    def _changes(self, own: dict[str, Any], out: Any, state: Any) -> Any:
+        """The stream, and what else must leave the scan: `aux`, and the state that changed."""
+        y, aux = out if self.stack.has_aux else (out, None)
+        self.carried = Carried({"state": own["state"]})
+        return y, self.carried.changes({"state": state, "aux": aux})
+
+
+def _layer_keys(key: Any, depth: int) -> jax.Array:
+    """A key for each layer, from one key or from as many as there are layers."""
+    legacy = getattr(key, "dtype", None) == np.uint32
+    if np.ndim(key) == 1 + legacy and len(key) == depth:
+        return key
+    return jax.random.split(checks.key(key), depth)
+
+
+def _zeros(aval: Any) -> jax.Array:
+    return jnp.zeros(aval.shape, aval.dtype)
+
+
+def _nan_if(condition: jax.Array, y: Any) -> Any:
+    """A traced condition cannot raise an error, so it spoils the result and its gradients."""
+    factor = jnp.where(condition, jnp.nan, 1.0)
+    return jax.tree.map(lambda a: a * factor if jnp.issubdtype(a.dtype, jnp.inexact) else a, y)

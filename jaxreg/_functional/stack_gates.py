@@ -1,0 +1,76 @@
+"""Drawing the gates of a whole stack, so that the number of kept layers is fixed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxreg._functional import checks
+from jaxreg._xla.tracing import is_traced
+
+# Rates are counted in whole units of 1/_ONE, so that their running sum is never rounded.
+_ONE = 2**24
+
+
+def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
+    """Draws the gates that `scan_layers` draws in fixed-depth mode. True means kept.
+
+    Layer `i` is kept with probability `1 - rates[i]`, and the number kept is the floor or the
+    ceiling of `sum(1 - rates)`. This is systematic sampling: with the layers in a random order and
+    `u ~ Uniform(0, 1)`, a layer is dropped where `floor(u + cumsum(rates))` steps up.
+
+    Args:
+      key: A PRNG key.
+      rates: The drop probability of each layer. It may be traced.
+
+    Returns:
+      Booleans, with the shape of `rates`.
+
+    Example:
+      >>> int(sample_layers(jax.random.key(0), [0.25] * 12).sum())
+      9
+    """
+    key, units = checks.key(key), rate_units(checked_rates(rates))
+    bits = jax.random.bits(key, (len(units) + 1,), jnp.uint32)
+    # Without the shuffle, a uniform rate of 0.5 would have only two patterns.
+    order = jnp.argsort(bits[1:])
+    shuffled = jnp.asarray(units, jnp.uint32)[order]
+    steps_up = (bits[0] + jnp.cumsum(shuffled, dtype=jnp.uint32)) % _ONE < shuffled
+    return jnp.zeros_like(steps_up).at[order].set(~steps_up, unique_indices=True)
+
+
+def rate_units(rates: Any) -> Any:
+    """The rates as integers, with a whole sum wherever it misses only by rounding."""
+    xp: Any = jnp if is_traced(rates) else np
+    units = xp.round(rates.astype(np.float32) * _ONE).astype(np.int32)
+    uncertain = (units > 0) & (units < _ONE)
+    # An overflow of the sum does not change its remainder.
+    excess = (units.sum(dtype=np.int32) % _ONE + _ONE // 2) % _ONE - _ONE // 2
+    nudged = uncertain & (xp.cumsum(uncertain) <= abs(excess)) & (abs(excess) <= uncertain.sum())
+    return units - xp.where(nudged, xp.sign(excess), 0)
+
+
+def mean_depth(rates: np.ndarray) -> float:
+    """The mean number of layers that `sample_layers` keeps. A whole number comes out exact."""
+    return len(rates) - int(rate_units(rates).sum(dtype=np.int64)) / _ONE
+
+
+def checked_rates(rates: Any, depth: int | None = None) -> Any:
+    """A float64 NumPy vector, or a traced one clipped to [0, 1]. With `depth`, a scalar will do."""
+    traced = any(map(is_traced, jax.tree.leaves(rates)))
+    array = jnp.asarray(rates) if traced else np.asarray(rates)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"rates={rates!r} is not numeric. Pass values from 0 to 1.")
+    if array.ndim == 0 and depth is not None:
+        array = jnp.full(depth, array) if traced else np.full(depth, array)
+    if array.ndim != 1 or depth not in (None, len(array)):
+        wanted = "layer" if depth is None else f"of the {depth} layers, or one for all"
+        raise ValueError(f"rates has shape {array.shape}. Pass one rate for each {wanted}.")
+    if traced:
+        array = array.astype(checks.at_least_float32(array.dtype))
+        return jnp.where(array < 0, 0, jnp.where(array > 1, 1, array))
+    if not ((array >= 0) & (array <= 1)).all():
+        raise ValueError(f"rates={array} is out of range. Pass values from 0 to 1.")
+    return array.astype(np.float64)
