@@ -9,7 +9,7 @@ from jaxreg._functional import batch_axes, execution, rows, streams
 from jaxreg._functional.arms import Arms
 from jaxreg._functional.gates import subset_size
 from jaxreg._functional.shards import Shards, mapped_axes
-from jaxreg._xla.tracing import Traced, trace
+from jaxreg._xla.tracing import Traced, is_traced, trace
 
 
 def run_by_rows(arms: Arms, gate: Any, *, is_drawn: bool) -> Any:
@@ -47,7 +47,8 @@ def _given_subset(arms: Arms, gate: Any, order: rows.Rows, size: int) -> Any:
             for arm in kept
         ]
         remat = False
-    return _smallest_fit(arms, order, sizes, kept, remat)
+    with jax.named_scope("jaxreg_given_subset" if is_traced(gate) else "jaxreg_subset"):
+        return _smallest_fit(arms, order, sizes, kept, remat)
 
 
 def _smallest_fit(

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxreg._xla.hlo import heavy_operations
+from jaxreg.analysis._flops import heavy_operations
 
 # The named scope that each way of running a gate leaves in the jaxpr, and what it means.
 _REASONS = {
     "jaxreg_mask_rows": (
         "Row gates are masked, which is the default in row mode. Pass execution='skip' if the "
-        "branch treats rows independently."
+        "branch treats rows independently, or mode='subset' with a gate drawn in that mode."
     ),
     "jaxreg_mask_batch": "A batch gate has execution='mask'. Use 'skip' or 'auto'.",
     "jaxreg_drop_path": "drop_path gates a branch that is already computed. Use residual.",
@@ -21,12 +21,25 @@ _REASONS = {
         "Subset mode with a static rate needs no conditional: its work is already that of the "
         "kept rows alone."
     ),
+    "jaxreg_given_subset": (
+        "A subset gate that is passed in computes only its subset, but is counted here as the "
+        "whole batch, which stands by for a gate that keeps more."
+    ),
+    "jaxreg_fixed_depth": (
+        "A fixed-depth scan needs no conditional: its work is already that of the kept layers "
+        "alone."
+    ),
 }
 _VMAPPED = (
     "A gate is vmapped, which turns its conditional into a select. Use mode='row' with "
     "execution='skip' on the whole batch, or lax.map."
 )
+_FOLDED = (
+    "The compiler removed a gate's conditional, as it may when the gate is constant or the branch "
+    "is very small. Pass keys and gates as arguments."
+)
 _ESTIMATE = "A loop whose length is not known at compile time is counted once."
+_UNCOUNTED = "The work of {} cannot be counted, and is left out."
 _NOTHING = (
     "No gate reached the compiled program: it is deterministic, a rate or gate is constant, or "
     "the branches have no matmul or convolution. Pass keys and gates as arguments."
@@ -35,11 +48,15 @@ _NOTHING = (
 
 @dataclasses.dataclass(frozen=True)
 class SkipReport:
-    """Matmul and convolution work of one device with every branch kept, and notes on the rest."""
+    """Matmul and convolution work of one device with every branch kept, and notes on the rest.
+
+    `uncounted` names the operations of unknown size, such as solvers and custom kernels.
+    """
 
     total_flops: float
     skippable_flops: float
     reasons: tuple[str, ...]
+    uncounted: tuple[str, ...] = ()
 
     @property
     def skippable_fraction(self) -> float:
@@ -57,18 +74,44 @@ class SkipReport:
 def skip_report(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> SkipReport:
     """Compiles `fn(*args, **kwargs)`, without running it, and reports what it can skip.
 
-    `fn` is any jittable function, or one that is already jitted, such as a training step. Loops
-    count once for each trip, and a conditional counts as its costliest arm.
+    `fn` is any jittable function, or one that is already jitted, such as a training step or a
+    function under `equinox.filter_jit`. Loops count once for each trip, and a conditional counts as
+    its costliest arm.
     """
-    traced = (fn if hasattr(fn, "trace") else jax.jit(fn)).trace(*args, **kwargs)
+    traced = fn.trace(*args, **kwargs) if hasattr(fn, "trace") else _trace(fn, args, kwargs)
     operations = heavy_operations(traced.lower().compile().as_text())
     skippable = sum(op.flops for op in operations if op.is_conditional)
     reasons = list(dict.fromkeys(_reasons(traced.jaxpr.jaxpr, set())))
-    if not skippable and not reasons:
+    folded = any("jaxreg_skip" in op.scope and not op.is_conditional for op in operations)
+    if folded and _VMAPPED not in reasons:
+        reasons.append(_FOLDED)
+    if not reasons and not any(op.is_conditional for op in operations):
         reasons.append(_NOTHING)
     if any(op.is_estimate for op in operations):
         reasons.append(_ESTIMATE)
-    return SkipReport(sum(op.flops for op in operations), skippable, tuple(reasons))
+    if uncounted := tuple(dict.fromkeys(op.uncounted for op in operations if op.uncounted)):
+        reasons.append(_UNCOUNTED.format(", ".join(uncounted)))
+    return SkipReport(sum(op.flops for op in operations), skippable, tuple(reasons), uncounted)
+
+
+def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """As `jax.jit`, but an Equinox model's functions and flags stay static, as Equinox has it."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+    plain = all(i in arrays or isinstance(x, int | float | complex) for i, x in enumerate(leaves))
+    is_filter_jit = hasattr(fn, "lower")
+
+    def call(traced: dict[int, Any]) -> list[Any]:
+        args, kwargs = jax.tree.unflatten(
+            tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
+        return list(filter(_is_array, jax.tree.leaves(fn(*args, **kwargs))))
+
+    return jax.jit(call).trace(dict(enumerate(leaves)) if plain and not is_filter_jit else arrays)
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def _reasons(jaxpr: core.Jaxpr, seen: set[int]) -> Iterator[str]:

@@ -2,11 +2,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import jaxreg
-from jaxreg._xla.hlo import heavy_operations
 from jaxreg.analysis import skip_report
 from tests.helpers import KEY, keys, normal
 
@@ -74,11 +74,55 @@ def test_a_loop_of_unknown_length_is_flagged():
     )
 
 
-def test_gpu_library_calls():
-    text = """ENTRY %main (a: f32[8,4]) -> f32[8,2] {
-  %a = f32[8,4]{1,0} parameter(0)
-  %b = f32[4,2]{1,0} parameter(1)
-  ROOT %c = (f32[8,2]{1,0}, s8[64]{0}) custom-call(%a, %b), custom_call_target="__cublas$gemm", \
-backend_config={"dot_dimension_numbers":{"lhs_contracting_dimensions":["1"]}}
-}"""
-    assert [op.flops for op in heavy_operations(text)] == [2 * 8 * 4 * 2]
+def test_a_fixed_depth_scan_counts_its_kept_layers():
+    def run(key, weights):
+        options = {"rates": 0.25, "mode": "fixed-depth", "deterministic": False}
+        return jaxreg.scan_layers(key, lambda w, x, s: x + s * (x @ w), weights, X, **options)
+
+    report = skip_report(run, KEY, normal(8, 64, 64))
+    assert (report.total_flops, report.skippable_flops) == (6 * MATMUL, 0)
+    assert len(report.reasons) == 1 and "fixed-depth" in str(report)
+
+
+def test_a_given_subset_gate_repeats_no_matmul_in_its_own_arm():
+    def loss(w, gate, x):
+        return (block(None, x, w, gate=gate, mode="subset", rate=0.75) ** 2).sum()
+
+    gate = np.arange(32) < 8
+    traced = skip_report(jax.grad(loss), W, gate, X)
+    assert traced.skippable_fraction == 1 and "only its subset" in str(traced)
+    constant = skip_report(jax.grad(lambda w, x: loss(w, gate, x)), W, X)
+    assert (constant.total_flops, constant.skippable_flops) == (2 * MATMUL / 4, 0)
+
+
+def test_a_conditional_that_the_compiler_removes_is_named():
+    def run(x, w):
+        return block(None, x, w, gate=jnp.ones(()) > 0)
+
+    report = skip_report(run, X, W)
+    assert (report.total_flops, report.skippable_flops) == (MATMUL, 0)
+    assert len(report.reasons) == 1 and "compiler removed" in str(report)
+
+
+def test_a_gated_solver_is_named():
+    def run(gate, w):
+        return jaxreg.gated_residual(gate, jnp.linalg.cholesky, w, rate=0.3)
+
+    report = skip_report(run, True, W)
+    assert len(report.uncounted) == len(report.reasons) == 1
+    assert f"{report.uncounted[0]} cannot be counted" in str(report)
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_an_equinox_step_that_takes_a_model(filtered):
+    eqx = pytest.importorskip("equinox")
+    layers = [eqx.nn.Linear(64, 64, key=KEY), eqx.nn.Dropout(0.1, inference=True)]
+    # Without a function among its leaves, only filter_jit tells that the flags are static.
+    model = eqx.nn.Sequential(layers + [eqx.nn.Lambda(jnp.tanh)] * (not filtered))
+
+    def step(model, key, x):
+        options = {"rate": 0.3, "mode": "batch", "deterministic": False}
+        return model, jaxreg.residual(key, jax.vmap(model), x, **options)
+
+    report = skip_report(eqx.filter_jit(step) if filtered else step, model, KEY, x=X)
+    assert (report.total_flops, report.skippable_fraction) == (MATMUL, 1)

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxreg
-from jaxreg.analysis import skip_report
 from tests.helpers import KEY, assert_close, keys, normal
 
 A, B, W = normal(8, 3), normal(8, 2, 3), normal(3, 3)
@@ -214,14 +213,3 @@ def test_a_given_subset_gate_computes_only_the_subset():
         assert_close(run(gate), x + gate / 0.6)
     jax.effects_barrier()
     assert seen == [20, 32]
-
-
-def test_a_constant_subset_gate_needs_no_conditional_and_repeats_no_matmul():
-    gate = np.asarray(jaxreg.sample_gate(KEY, 8, rate=0.75, mode="subset"))
-
-    def loss(w, x):
-        y = jaxreg.gated_residual(gate, lambda x: jnp.tanh(x @ w), x, rate=0.75, mode="subset")
-        return (y**2).sum()
-
-    report = skip_report(jax.grad(loss), normal(64, 64), normal(8, 64))
-    assert (report.total_flops, report.skippable_flops) == (2 * (2 * 2 * 64 * 64), 0)
