@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxreg._functional.block import pair
+from jaxreg._functional.arms import pair
 from jaxreg._functional.checks import AxisName, Execution, Scaling
 from jaxreg._functional.stack import Stack
 from jaxreg._functional.stack_checks import StackMode
@@ -30,7 +30,9 @@ def scan_layers(
     per_layer: Mapping[str, Any] | None = None,
     gates: ArrayLike | Sequence[bool] | None = None,
     layers: Sequence[int] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
     in_axes: Any = None,
+    aux_axes: Any = None,
     axis_name: AxisName = None,
 ) -> Any:
     """`x = layer(params[i], x, scale[i], *args) if gate[i] else x`, for each layer `i` in turn.
@@ -62,7 +64,9 @@ def scan_layers(
       gates: Booleans of shape `(L,)` or `(L, batch)`. They apply as in training, in place of the
         draw. At fixed depth, traced gates that keep more layers than fit in the scan give NaN.
       layers: At inference, the increasing indices of the only layers to run.
-      in_axes: The batch axis of each of `args`, as in `residual`.
+      kwargs: Keyword arguments, the same for every layer.
+      in_axes: The batch axis of arguments that a layer gets after `scale`, as in `residual`.
+      aux_axes: The batch axis of one layer's `aux`, as in `residual`.
       axis_name: The mesh axis that splits the batch, as in `residual`.
 
     Returns:
@@ -81,7 +85,7 @@ def scan_layers(
         )
 
     def call(own: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        params = jax.tree.map(lambda leaf: leaf, own["params"])
+        params = jax.tree.map(lambda leaf: leaf, own["params"])  # Only state comes back changed.
         if state is None:
             return layer(params, *args, **kwargs), own
         out = layer(params, *args, state=own["state"], **kwargs)
@@ -102,11 +106,12 @@ def scan_layers(
         execution=execution,
         has_aux=has_aux,
         in_axes=in_axes,
+        aux_axes=aux_axes,
         axis_name=axis_name,
         remat=remat,
         gates=gates,
         layers=layers,
         per_layer=per_layer,
     )
-    out, after = stack(key, call, {"params": params, "state": state}, x, args, {})
+    out, after = stack(key, call, {"params": params, "state": state}, x, args, kwargs or {})
     return out if state is None else (out, after["state"])

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._functional import checks, execution, stack_checks
-from jaxreg._functional.block import Block, pair
+from jaxreg._functional import checks, execution, stack_checks, streams
+from jaxreg._functional.arms import pair
+from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Scaling
 from jaxreg._functional.scaling import scale_factor
 from jaxreg._functional.shards import agreed_gate, mapped_axes
 from jaxreg._functional.stack_checks import StackMode
-from jaxreg._functional.stack_gates import checked_rates, mean_depth, sample_layers
+from jaxreg._functional.stack_gates import checked_rates, layer_keys, mean_depth, sample_layers
 from jaxreg._functional.stack_slots import Slots
 from jaxreg._functional.state import Carried
 from jaxreg._xla.remat import Remat
@@ -39,6 +40,7 @@ class Stack:
     execution: Execution = "auto"
     has_aux: bool = False
     in_axes: Any = None
+    aux_axes: Any = None
     axis_name: AxisName = None
     remat: Remat = "auto"
     gates: Any = None
@@ -56,6 +58,10 @@ class Stack:
                 "layer's keyword arguments, each stacked on axis 0."
             )
 
+    @property
+    def needs_key(self) -> bool:
+        return not self.deterministic and self.gates is None and self.layers is None
+
     def __call__(
         self, key: Any, layer: Layer, state: dict[str, Any], x: Any, args: Any, kwargs: Any
     ) -> tuple[Any, dict[str, Any]]:
@@ -63,7 +69,7 @@ class Stack:
 
         A leaf of `state` that no layer replaces comes back as the same object.
         """
-        call = _Call(self, layer, state, stack_checks.stream(x), args, kwargs)
+        call = _Call(self, layer, state, streams.checked("x", x), args, kwargs)
         depth = len(call.rates)
         gates = None if self.gates is None else stack_checks.gates(self.gates, depth)
         if self.layers is not None:
@@ -107,7 +113,7 @@ class _Call:
     def by_layers(self, key: Any, gates: Any) -> Any:
         """Every layer has a step of the scan, and a gate of its own."""
         stack, depth = self.stack, len(self.rates)
-        keys = _layer_keys(key, depth) if self.training and gates is None else None
+        keys = layer_keys(key, depth) if stack.needs_key else None
         rates = self.rates if is_traced(self.rates) else self.rates.astype(np.float32)
 
         def step(x: Any, scanned: Any) -> Any:
@@ -120,12 +126,14 @@ class _Call:
                 execution=stack.execution,
                 has_aux=stack.has_aux,
                 in_axes=stack.in_axes,
+                aux_axes=stack.aux_axes,
                 axis_name=stack.axis_name,
                 remat=stack.remat,
                 replace=True,
             )
             branch = functools.partial(self._branch, own)
-            y, changes = self._changes(own, *block(key, branch, own["state"], x, self.args, gate))
+            out = block(key, branch, own["state"], x, self.args, gate, self._kwargs(own))
+            y, changes = self._changes(own, *out)
             return stack_checks.same_stream(y, x), changes
 
         return lax.scan(step, self.x, (self.stacked, keys, rates, gates))
@@ -146,8 +154,7 @@ class _Call:
         mean, drawn = mean_depth(self.rates), gates is None
         count = math.ceil(mean)
         gates = sample_layers(key, self.rates) if drawn else gates
-        for leaf in jax.tree.leaves(self.x)[:1]:
-            gates = agreed_gate(gates, mapped_axes(leaf, self.stack.axis_name))
+        gates = agreed_gate(gates, mapped_axes(streams.leader(self.x), self.stack.axis_name))
         y, changes = self.by_slots(gates, count, has_spare=count != mean or not drawn)
         return y if drawn else _nan_if(gates.sum() > count, y), changes
 
@@ -159,7 +166,7 @@ class _Call:
         def step(x: Any, read: Callable[[], Any], filled: jax.Array) -> Any:
             def kept() -> Any:
                 own = read()
-                return self._changes(own, *self._branch(own, x, *self.args))
+                return self._changes(own, *self._branch(own, x, *self.args, **self._kwargs(own)))
 
             arm = execution.trace_arm(kept)
             if not has_spare:
@@ -186,13 +193,16 @@ class _Call:
     def _scale(self, rate: Any) -> Any:
         return scale_factor(rate, self.stack.scaling, not self.training)
 
-    def _branch(self, own: dict[str, Any], x: Any, *args: Any) -> Any:
+    def _kwargs(self, own: dict[str, Any]) -> dict[str, Any]:
+        return dict(**self.kwargs, **own["per_layer"])
+
+    def _branch(self, own: dict[str, Any], x: Any, /, *args: Any, **kwargs: Any) -> Any:
         scale = self._scale(self.rate or 0.0) if own["scale"] is None else own["scale"]
         # Weakly typed, like a Python float, it takes the dtype of whatever it multiplies.
         scale = lax.full_like(1.0, scale)
         # Fresh containers, so that a layer which updates a dict in place cannot escape the gate.
-        state = jax.tree.map(lambda leaf: leaf, own["state"])
-        out, state = self.layer(state, x, scale, *args, **self.kwargs, **own["per_layer"])
+        fresh = jax.tree.map(lambda leaf: leaf, (own["state"], x))
+        out, state = self.layer(*fresh, scale, *args, **kwargs)
         if not self.stack.has_aux:
             return stack_checks.same_stream(out, x), state
         y, aux = pair(out, "With has_aux=True the layer", "(x, aux)")
@@ -203,14 +213,6 @@ class _Call:
         y, aux = out if self.stack.has_aux else (out, None)
         self.carried = Carried({"state": own["state"]})
         return y, self.carried.changes({"state": state, "aux": aux})
-
-
-def _layer_keys(key: Any, depth: int) -> jax.Array:
-    """A key for each layer, from one key or from as many as there are layers."""
-    legacy = getattr(key, "dtype", None) == np.uint32
-    if np.ndim(key) == 1 + legacy and len(key) == depth:
-        return key
-    return jax.random.split(checks.key(key), depth)
 
 
 def _zeros(aval: Any) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._functional import checks
+from jaxreg._functional import checks, streams
 from jaxreg._functional.checks import Mode
 from jaxreg._xla.tracing import is_traced
 
@@ -80,10 +80,6 @@ def layers(value: Any, depth: int, *, deterministic: bool, gates: Any) -> np.nda
     return indices
 
 
-def stream(x: Any) -> Any:
-    return jax.tree.map(lambda leaf: checks.array("A leaf of x", leaf), x)
-
-
 def same_stream(y: Any, x: Any) -> Any:
     """A layer's output `y`, with the dtypes of its input, as the next layer needs."""
     structures: Any = jax.tree.structure(y), jax.tree.structure(x)
@@ -95,12 +91,13 @@ def same_stream(y: Any, x: Any) -> Any:
 
     def same(new: Any, old: jax.Array) -> jax.Array:
         new = checks.array("The layer's output", new)
-        if new.shape != old.shape or jnp.result_type(new, old) != old.dtype:
+        fits = new.dtype == old.dtype or jnp.result_type(new, old) == old.dtype
+        if new.shape != old.shape or not fits:
             raise ValueError(
                 f"The layer turns {old.dtype}{list(old.shape)} into {new.dtype}{list(new.shape)}, "
                 "but a dropped layer passes x on unchanged. Return the shape and dtype that came "
                 "in: cast x or the result, and keep a layer that resizes outside the stack."
             )
-        return new if new.dtype == old.dtype else new.astype(old.dtype)
+        return streams.as_dtype(new, old.dtype)
 
     return jax.tree.map(same, y, x)

@@ -1,4 +1,4 @@
-"""Drawing the gates of a whole stack, so that the number of kept layers is fixed."""
+"""Drawing the gates of a whole stack."""
 
 from typing import Any
 
@@ -39,6 +39,14 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
     shuffled = jnp.asarray(units, jnp.uint32)[order]
     steps_up = (bits[0] + jnp.cumsum(shuffled, dtype=jnp.uint32)) % _ONE < shuffled
     return jnp.zeros_like(steps_up).at[order].set(~steps_up, unique_indices=True)
+
+
+def layer_keys(key: Any, depth: int) -> jax.Array:
+    """A key for each layer, from one key or from as many as there are layers."""
+    legacy = getattr(key, "dtype", None) == np.uint32
+    if np.ndim(key) == 1 + legacy and len(key) == depth:
+        return key
+    return jax.random.split(checks.key(key), depth)
 
 
 def rate_units(rates: Any) -> Any:

@@ -4,6 +4,7 @@ from jaxreg.linen._dropout import Dropout
 from jaxreg.linen._gates import DropPath, LayerDrop, Residual
 from jaxreg.linen._in_place import residual
 from jaxreg.linen._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxreg.linen._stack import LayerStack
 
 __all__ = [
     "BatchNorm",
@@ -12,6 +13,7 @@ __all__ = [
     "GroupNorm",
     "LayerDrop",
     "LayerNorm",
+    "LayerStack",
     "RMSNorm",
     "Residual",
     "residual",

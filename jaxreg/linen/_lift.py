@@ -5,6 +5,7 @@ dropout masks. This file holds every use of Linen's lifting machinery, and
 tests/linen/test_gates.py pins what it relies on.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,19 +20,36 @@ def lifted(run: Callable[..., Any], fn: Callable[..., Any], module: nn.Module) -
 
     `pure(x, *args)` returns `fn(module, x, *args)` and the mutable variables after that call.
     """
+    return _lifted(
+        lambda pure, variables, rngs, mutable: run(
+            functools.partial(pure, variables, rngs), mutable
+        ),
+        fn,
+        module,
+    )
 
+
+def lifted_over(run: Callable[..., Any], fn: Callable[..., Any], module: nn.Module) -> Any:
+    """As `lifted`, for a `run(pure, variables, rngs)` that calls `pure(variables, rngs, x, *args)`.
+
+    It is given every variable and RNG stream, and passes on those that the call is to see.
+    """
+    return _lifted(lambda pure, variables, rngs, _: run(pure, variables, rngs), fn, module)
+
+
+def _lifted(run: Callable[..., Any], fn: Callable[..., Any], module: nn.Module) -> Any:
     def transform(scoped_fn: Any, scopes: Any) -> Any:
         def inner(make_scopes: Any, read_variables: Any, variables: Any, rngs: Any) -> Any:
             counters = [_snapshot(scope.rng_counters) for scope in jax.tree.leaves(scopes)]
 
-            def pure(*args: Any) -> Any:
+            def pure(variables: Any, rngs: Any, *args: Any) -> Any:
                 # Row skipping traces once for each capacity. Each must draw the same keys.
                 for snapshot in counters:
                     _restore(snapshot)
                 own = make_scopes(variables, rngs)
                 return scoped_fn(own, *args), read_variables(own)
 
-            return run(pure, read_variables(make_scopes(variables, rngs)))
+            return run(pure, variables, rngs, read_variables(make_scopes(variables, rngs)))
 
         return lift.pack(inner, (True,), (True,), (True,), name="jaxreg")(scopes)
 

@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 
 from jaxreg._functional import checks
-from jaxreg.models._network import GatedNetwork, Gates, Norm, Stack, make_norm
+from jaxreg.models._gates import Gates, add
+from jaxreg.models._network import GatedNetwork, Norm, make_norm
 from jaxreg.nnx import Dropout
 
 
@@ -23,8 +24,8 @@ class FeedForward(nnx.Module):
     def branch(self, x: jax.Array) -> jax.Array:
         return self.down(self.dropout(nnx.gelu(self.up(self.norm(x)))))
 
-    def __call__(self, x: jax.Array, gates: Gates) -> jax.Array:
-        return gates[0](FeedForward.branch, self, x)
+    def __call__(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        return add(x, scale, self.branch(x))
 
 
 class ResidualMLP(GatedNetwork):
@@ -48,9 +49,10 @@ class ResidualMLP(GatedNetwork):
     ) -> None:
         super().__init__(checks.count("depth", depth), rngs=rngs, **gating)
         self.embed = nnx.Linear(in_features, checks.count("width", width), dtype=dtype, rngs=rngs)
-        self.stack = Stack(functools.partial(FeedForward, width, norm, dropout, dtype), depth, rngs)
+        block = functools.partial(FeedForward, width, norm, dropout, dtype)
+        self.stack = self._stack(block, range(depth), rngs)
         self.norm = make_norm(norm, width, dtype, rngs)
         self.head = nnx.Linear(width, num_classes, rngs=rngs)
 
     def _forward(self, x: jax.Array, gates: Gates) -> jax.Array:
-        return self.head(self.norm(self.stack(self.embed(x.reshape(len(x), -1)), gates)))
+        return self.head(self.norm(gates.stack(self.stack, self.embed(x.reshape(len(x), -1)))))

@@ -1,20 +1,22 @@
 """What the reference networks share: one set of gates, and scanned stacks of blocks."""
 
-import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
+from flax.core import FrozenDict
 from jax.typing import ArrayLike
 
 import jaxreg
-from jaxreg._functional import checks
-from jaxreg._functional.checks import AxisName, Execution, Mode, Remat, Scaling, Schedule
-from jaxreg.nnx import BatchNorm, LayerNorm, residual
+from jaxreg._functional import checks, stack_checks
+from jaxreg._functional.checks import AxisName, Execution, Remat, Scaling, Schedule
+from jaxreg._functional.stack_checks import StackMode
+from jaxreg.models._gates import Gates
+from jaxreg.nnx import BatchNorm, LayerNorm, LayerStack
 
 Norm = Literal["batch", "layer", "none"]
 
@@ -26,75 +28,12 @@ def make_norm(norm: Norm, features: int, dtype: Any, rngs: nnx.Rngs) -> Any:
     return LayerNorm(features, dtype=dtype, rngs=rngs) if norm == "layer" else nnx.identity
 
 
-@dataclasses.dataclass(frozen=True)
-class Gates:
-    """The gates of one forward pass. Index it for one gate, which is then called on a branch."""
-
-    keys: Any
-    rates: Any
-    chosen: Any
-    options: dict[str, Any]
-
-    def __getitem__(self, index: Any) -> "Gates":
-        arrays = jax.tree.map(lambda array: array[index], (self.keys, self.rates, self.chosen))
-        return Gates(*arrays, self.options)  # type: ignore[call-arg]
-
-    def __call__(self, fn: Callable[..., Any], module: Any, x: jax.Array, **options: Any) -> Any:
-        return residual(
-            self.keys, fn, module, x, rate=self.rates, gate=self.chosen, **self.options, **options
-        )
-
-
-class Stack(nnx.Module):
-    """Blocks of one shape, run by `scan`, so that compile time does not grow with their number.
-
-    A block is called as `block(x, gates)`, with its equal share of the stack's gates.
-    """
-
-    def __init__(self, make_block: Callable[[nnx.Rngs], Any], length: int, rngs: nnx.Rngs) -> None:
-        def make(params_key: jax.Array, dropout_key: jax.Array) -> Any:
-            return make_block(nnx.Rngs(params=params_key, dropout=dropout_key))
-
-        keys = jax.random.split(rngs.params(), (2, length))
-        self.blocks = nnx.vmap(make)(*keys)
-        self.length = length
-
-    def __call__(self, x: jax.Array, gates: Gates) -> jax.Array:
-        graphdef = nnx.graphdef(self.blocks)
-        params, state = nnx.state(self.blocks, nnx.Param, ...)
-        rates = gates.rates.reshape(self.length, -1)
-        # A rate that every block shares stays static, which lets row skipping pad less.
-        is_shared = bool((rates == rates[0]).all())
-        keys, chosen = jax.tree.map(
-            lambda array: array.reshape(*rates.shape, *array.shape[1:]), (gates.keys, gates.chosen)
-        )
-
-        def step(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
-            params, state, keys, own_rates, chosen = layer
-            block = nnx.merge(graphdef, params, state, copy=True)
-            x = block(x, Gates(keys, rates[0] if is_shared else own_rates, chosen, gates.options))
-            return x, nnx.state(block, nnx.Not(nnx.Param))
-
-        x, after = lax.scan(step, x, (params, state, keys, rates.astype(np.float32), chosen))
-        # At inference nothing changes, so the model may be closed over by a jitted function.
-        if _changes_state(self.blocks):
-            nnx.update(self.blocks, after)
-        return x
-
-
-def _changes_state(block: nnx.Module) -> bool:
-    return any(
-        (isinstance(layer, nnx.Dropout) and layer.rate > 0 and not layer.deterministic)
-        or (isinstance(layer, BatchNorm) and not (layer.use_running_average or layer.frozen))
-        for _, layer in nnx.iter_modules(block)
-    )
-
-
 class GatedNetwork(nnx.Module):
     """A network with `num_gates` gated branches.
 
     `rate` and `schedule` are as in `jaxreg.drop_rates`, and the other arguments as in
-    `jaxreg.residual`. `rates` holds the drop rate of each branch, from input to output.
+    `jaxreg.scan_layers`. `rates` holds the drop rate of each branch, from input to output. With
+    `mode="fixed-depth"` each stack draws its own layers, and the branches of a layer share a gate.
     """
 
     def __init__(
@@ -103,7 +42,7 @@ class GatedNetwork(nnx.Module):
         *,
         rate: float = 0.5,
         schedule: Schedule = "huang",
-        mode: Mode = "batch",
+        mode: StackMode = "batch",
         scaling: Scaling = "inverted",
         execution: Execution = "auto",
         axis_name: AxisName = None,
@@ -111,9 +50,10 @@ class GatedNetwork(nnx.Module):
         gates_per_layer: int = 1,
         rngs: nnx.Rngs,
     ) -> None:
-        checks.options(mode=mode, scaling=scaling, execution=execution, remat=remat)
+        stack_checks.options(mode=mode, scaling=scaling, execution=execution, remat=remat)
         rates = jaxreg.drop_rates(num_gates // gates_per_layer, rate, schedule=schedule)
         self.rates = tuple(np.repeat(rates, gates_per_layer).tolist())
+        self.gates_per_layer = gates_per_layer
         self.mode = mode
         self.scaling = scaling
         self.execution = execution
@@ -131,30 +71,75 @@ class GatedNetwork(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def __call__(self, x: ArrayLike, *, gates: ArrayLike | None = None) -> jax.Array:
-        """The logits. `gates`, one for each branch, apply as in training in place of a draw."""
-        return self.with_active_depth(x, gates=gates)[0]
+    def __call__(
+        self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
+    ) -> jax.Array:
+        """The logits.
+
+        `gates`, one for each branch, apply as in training in place of a draw. At inference,
+        `layers` names the only blocks or transformer layers to run, counted from 0.
+        """
+        return self.with_active_depth(x, gates=gates, layers=layers)[0]
 
     def with_active_depth(
-        self, x: ArrayLike, *, gates: ArrayLike | None = None
+        self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The logits, and the number of branches that the average example went through."""
-        x, rates, keys = jnp.asarray(x), np.array(self.rates), None
-        if gates is not None:
-            kept = gates = jnp.asarray(gates)
-            if gates.shape[:1] != rates.shape:
-                raise ValueError(f"gates has shape {gates.shape}. Pass {len(rates)}, one a branch.")
-        elif self.deterministic:
-            kept = jnp.ones(len(rates))
-        else:
+        x, own = jnp.asarray(x), self._gates(gates, layers)
+        active = self._kept(own, len(x)).mean(dtype=jnp.float32) * len(self.rates)
+        return self._forward(x, own).astype(jnp.float32), active
+
+    def _gates(self, chosen: Any, layers: Sequence[int] | None) -> Gates:
+        rates, keys, named, options = np.array(self.rates), None, None, self._options()
+        if layers is not None:
+            layer_of = np.arange(len(rates)) // self.gates_per_layer
+            indices = stack_checks.layers(
+                layers, layer_of[-1] + 1, deterministic=self.deterministic, gates=chosen
+            )
+            named = np.isin(layer_of, indices)
+        elif chosen is not None:
+            chosen = jnp.asarray(chosen)
+            if chosen.shape[:1] != rates.shape:
+                raise ValueError(
+                    f"gates has shape {chosen.shape}. Pass {len(rates)}, one a branch."
+                )
+            # Any pattern may be chosen, so every layer needs its step of the scan.
+            options["mode"] = stack_checks.layer_mode(self.mode)
+        elif not self.deterministic:
             keys = jax.random.split(self.rngs(), len(rates))
-            kept = jax.vmap(
-                lambda key, rate: jaxreg.sample_gate(key, len(x), rate=rate, mode=self.mode)
-            )(keys, rates)
+        return Gates(keys, rates, chosen, named, FrozenDict(options))
+
+    def _kept(self, gates: Gates, batch_size: int) -> jax.Array:
+        """The gates that the forward pass applies."""
+        if gates.chosen is not None:
+            return gates.chosen
+        if gates.keys is None:
+            return jnp.ones(1) if gates.named is None else jnp.asarray(gates.named)
+        if self.mode == "fixed-depth":
+            stacks = self._by_stack(gates[:: self.gates_per_layer])
+            return jnp.concatenate([own.drawn_layers() for own in stacks])
+        draw = functools.partial(jaxreg.sample_gate, batch_size=batch_size, mode=self.mode)
+        return jax.vmap(draw)(gates.keys, rate=gates.rates)
+
+    def _options(self) -> dict[str, Any]:
         names = ("mode", "scaling", "execution", "axis_name", "remat", "deterministic")
-        options = {name: getattr(self, name) for name in names}
-        logits = self._forward(x, Gates(keys, rates, gates, options))
-        return logits.astype(jnp.float32), kept.mean(dtype=jnp.float32) * len(rates)
+        return {name: getattr(self, name) for name in names}
+
+    def _stack(
+        self, make_block: Callable[[nnx.Rngs], Any], layers: range, rngs: nnx.Rngs
+    ) -> LayerStack:
+        """Those layers of the network. They are scanned, so depth adds no compile time."""
+
+        def make(params_key: jax.Array, dropout_key: jax.Array) -> Any:
+            return make_block(nnx.Rngs(params=params_key, dropout=dropout_key))
+
+        blocks = nnx.vmap(make)(*jax.random.split(rngs.params(), (2, len(layers))))
+        rates = self.rates[:: self.gates_per_layer][layers.start : layers.stop]
+        return LayerStack(blocks, rates=rates, **self._options())
+
+    def _by_stack(self, gates: Gates) -> list[Gates]:
+        """The gates of each stack, and of each block that stands alone."""
+        return [gates]
 
     def _forward(self, x: jax.Array, gates: Gates) -> jax.Array:
         raise NotImplementedError

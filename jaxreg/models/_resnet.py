@@ -1,6 +1,7 @@
 """The CIFAR ResNet of Huang, Sun, Liu, Sedra and Weinberger (2016)."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxreg._functional import checks
-from jaxreg.models._network import GatedNetwork, Gates, Norm, Stack, make_norm
-from jaxreg.nnx import Dropout
+from jaxreg.models._gates import Gates, add
+from jaxreg.models._network import GatedNetwork, Norm, make_norm
+from jaxreg.nnx import Dropout, LayerStack
 
 
 class _ConvNorm(nnx.Module):
@@ -40,14 +42,13 @@ class _Block(nnx.Module):
         self.first = _ConvNorm(width // stride, width, stride, norm, dtype, rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
         self.second = _ConvNorm(width, width, 1, norm, dtype, rngs)
-        self.stride = stride
 
     def branch(self, x: jax.Array) -> jax.Array:
         return self.second(self.dropout(nnx.relu(self.first(x))))
 
-    def __call__(self, x: jax.Array, gates: Gates) -> jax.Array:
-        shortcut = _pool_and_pad if self.stride == 2 else None
-        return nnx.relu(gates[0](_Block.branch, self, x, shortcut=shortcut))
+    def __call__(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        # The input has been through a ReLU, so a dropped block is the identity.
+        return nnx.relu(add(x, scale, self.branch(x)))
 
 
 def _pool_and_pad(x: jax.Array) -> jax.Array:
@@ -86,22 +87,29 @@ class ResNet(GatedNetwork):
             raise ValueError(f"depth={depth} is not 6n+2. Use 8, 14, 20, 32, 56, 110 or the like.")
         super().__init__(3 * n, rngs=rngs, **gating)
         self.stem = _ConvNorm(in_channels, checks.count("width", width), 1, norm, dtype, rngs)
-        # (width, stride, length). A block that downsamples has shapes of its own.
-        plan = [(width, 1, n)]
-        for wider in (2 * width, 4 * width):
-            plan += [(wider, 2, 1), (wider, 1, n - 1)]
+        # (width, stride, blocks). A block that downsamples has shapes of its own.
+        plan = [(width, 1, range(n))]
+        for wider, start in ((2 * width, n), (4 * width, 2 * n)):
+            plan += [(wider, 2, range(start, start + 1)), (wider, 1, range(start + 1, start + n))]
         self.stacks = nnx.List(
-            Stack(functools.partial(_Block, wide, stride, norm, dropout, dtype), length, rngs)
+            self._stack(functools.partial(_Block, wide, stride, norm, dropout, dtype), blocks, rngs)
             if stride == 1
             else _Block(wide, stride, norm, dropout, dtype, rngs)
-            for wide, stride, length in plan
-            if length
+            for wide, stride, blocks in plan
+            if blocks
         )
         self.head = nnx.Linear(4 * width, num_classes, rngs=rngs)
 
+    def _by_stack(self, gates: Gates) -> list[Gates]:
+        lengths = (part.length if isinstance(part, LayerStack) else 1 for part in self.stacks)
+        edges = itertools.accumulate(lengths, initial=0)
+        return [gates[start:stop] for start, stop in itertools.pairwise(edges)]
+
     def _forward(self, x: jax.Array, gates: Gates) -> jax.Array:
-        x, start = nnx.relu(self.stem(x)), 0
-        for stack in self.stacks:
-            length = stack.length if isinstance(stack, Stack) else 1
-            x, start = stack(x, gates[start : start + length]), start + length
+        x = nnx.relu(self.stem(x))
+        for part, own in zip(self.stacks, self._by_stack(gates), strict=True):
+            if isinstance(part, LayerStack):
+                x = own.stack(part, x)
+            else:
+                x = nnx.relu(own[0].branch(_Block.branch, part, x, shortcut=_pool_and_pad))
         return self.head(x.mean((1, 2)))

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxreg._functional import checks
+from jaxreg.models._gates import Gates, add
 from jaxreg.models._mlp import FeedForward
-from jaxreg.models._network import GatedNetwork, Gates, Norm, Stack, make_norm
+from jaxreg.models._network import GatedNetwork, Norm, make_norm
 from jaxreg.nnx import Dropout
 
 
@@ -42,8 +43,13 @@ class _Layer(nnx.Module):
         self.attention = _Attention(width, heads, norm, dropout, dtype, rngs)
         self.feed_forward = FeedForward(width, norm, dropout, dtype, rngs)
 
-    def __call__(self, x: jax.Array, gates: Gates) -> jax.Array:
-        return self.feed_forward(gates[0](_Attention.__call__, self.attention, x), gates[1:])
+    def __call__(
+        self, x: jax.Array, scale: jax.Array, branch_gates: Gates | None = None
+    ) -> jax.Array:
+        if branch_gates is None:
+            return self.feed_forward(add(x, scale, self.attention(x)), scale)
+        x = branch_gates[0].branch(_Attention.__call__, self.attention, x)
+        return branch_gates[1].branch(FeedForward.branch, self.feed_forward, x)
 
 
 class Transformer(GatedNetwork):
@@ -51,8 +57,9 @@ class Transformer(GatedNetwork):
 
     `input_shape` is (height, width, channels) for images, cut into squares of side `patch`, or
     (time, features) for sequences, cut into runs of `patch` steps. The defaults are ViT-Tiny's
-    sizes. Both gates of a layer have the same rate, as in timm. `dtype=jnp.bfloat16` computes in
-    bfloat16 with float32 parameters. `gating` holds the keywords of `GatedNetwork`.
+    sizes. Both gates of a layer have the same rate, as in timm, and at fixed depth they are one.
+    `dtype=jnp.bfloat16` computes in bfloat16 with float32 parameters. `gating` holds the keywords
+    of `GatedNetwork`.
     """
 
     def __init__(
@@ -79,11 +86,11 @@ class Transformer(GatedNetwork):
         tokens = math.prod(math.ceil(size / patch) for size in extent)
         self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), (1, tokens, width)))
         layer = functools.partial(_Layer, width, heads, norm, dropout, dtype)
-        self.stack = Stack(layer, depth, rngs)
+        self.stack = self._stack(layer, range(depth), rngs)
         self.norm = make_norm(norm, width, dtype, rngs)
         self.head = nnx.Linear(width, num_classes, rngs=rngs)
 
     def _forward(self, x: jax.Array, gates: Gates) -> jax.Array:
         x = self.embed(x)
         x = x.reshape(len(x), -1, x.shape[-1]) + self.positions[...].astype(x.dtype)
-        return self.head(self.norm(self.stack(x, gates)).mean(1))
+        return self.head(self.norm(gates.stack_of_branches(self.stack, x)).mean(1))

@@ -4,6 +4,7 @@ from jaxreg.nnx._dropout import Dropout
 from jaxreg.nnx._gates import DropPath, LayerDrop, Residual
 from jaxreg.nnx._in_place import residual
 from jaxreg.nnx._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxreg.nnx._stack import LayerStack
 
 __all__ = [
     "BatchNorm",
@@ -12,6 +13,7 @@ __all__ = [
     "GroupNorm",
     "LayerDrop",
     "LayerNorm",
+    "LayerStack",
     "RMSNorm",
     "Residual",
     "residual",

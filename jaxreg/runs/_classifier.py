@@ -44,9 +44,11 @@ class Classifier(nnx.Module):
             )
         return (x - self.mean[...]) / self.std[...]
 
-    def __call__(self, x: ArrayLike, *, gates: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
+    ) -> jax.Array:
         """The logits of raw inputs, on the scale that the training file had."""
-        return self.network(self.normalise(x), gates=gates)
+        return self.network(self.normalise(x), gates=gates, layers=layers)
 
 
 def build_model(settings: Any, input_shape: Sequence[int], classes: Sequence[Any], key: Any) -> Any:

@@ -4,8 +4,9 @@ import dataclasses
 import math
 from typing import Any, Literal
 
-from jaxreg._functional import checks
-from jaxreg._functional.checks import Execution, Mode, Scaling, Schedule
+from jaxreg._functional import checks, stack_checks
+from jaxreg._functional.checks import Execution, Scaling, Schedule
+from jaxreg._functional.stack_checks import StackMode
 from jaxreg.data import Dataset, load
 from jaxreg.data._inputs import Channels
 from jaxreg.models._network import Norm
@@ -38,8 +39,9 @@ class Settings:
     """The drop probability that the schedule rises towards. 0 is constant depth."""
     schedule: Schedule = "huang"
     """How the rate grows with depth."""
-    mode: Mode = "batch"
-    """One gate for the batch, one for each example, or a subset of fixed size."""
+    mode: StackMode = "batch"
+    """One gate for the batch, one for each example, a subset of the examples of fixed size, or a
+    fixed number of the layers."""
     scaling: Scaling = "inverted"
     """Scale kept branches in training (inverted), at inference (original) or never."""
     execution: Execution = "auto"
@@ -81,7 +83,7 @@ class Settings:
 
     def check(self) -> None:
         """Refuses bad values before any data is read."""
-        checks.options(mode=self.mode, scaling=self.scaling, execution=self.execution)
+        stack_checks.options(mode=self.mode, scaling=self.scaling, execution=self.execution)
         checks.fraction("--rate", self.rate)
         checks.fraction("--dropout", self.dropout)
         for name in ("depth", "width", "batch_size", "accumulate", "epochs", "train_size"):

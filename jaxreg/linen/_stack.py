@@ -1,0 +1,144 @@
+"""A scanned stack of gated Linen layers."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxreg._functional import checks
+from jaxreg._functional.checks import AxisName, Execution, Scaling
+from jaxreg._functional.signatures import check_named_axes, named_by
+from jaxreg._functional.stack import Stack
+from jaxreg._functional.stack_checks import StackMode
+from jaxreg._functional.stack_gates import checked_rates
+from jaxreg._functional.stack_signatures import takes_scale
+from jaxreg._xla.remat import Remat
+from jaxreg.linen._arguments import resolve_flag
+from jaxreg.linen._lift import lifted_over
+
+
+class LayerStack(nn.Module):
+    """`x = layer_i(x, scale_i) if gate_i else x`, scanned as in `jaxreg.scan_layers`.
+
+    Every variable of `layer` is stacked on axis 0 and every RNG stream is split, as under
+    `nn.scan`. A dropped layer keeps its batch statistics and cache, and sows zeros. During `init`
+    every layer runs.
+
+    Args:
+      layer: A module, called as `layer(x, scale, *args, **kwargs)`. With `scaling="none"` its
+        signature may leave out `scale`.
+      length: The number of layers. If None, `len(rates)`.
+      rates: The drop probability of each layer, or one for all.
+      mode: `"fixed-depth"`, `"batch"`, `"row"` or `"subset"`. This and the fields up to `remat`
+        are the arguments of `jaxreg.scan_layers`.
+      deterministic: True for inference. Give it here or to the call.
+      rng_collection: The stream that the gates are drawn from.
+      partition_name: The name of the layer axis in `nn.Partitioned` variables.
+
+    Example:
+      >>> stack = LayerStack(nn.Dense(4), 3, rates=0.2, mode="fixed-depth", scaling="none")
+      >>> variables = stack.init(jax.random.key(0), np.ones((1, 4)), deterministic=True)
+      >>> variables["params"]["layer"]["kernel"].shape
+      (3, 4, 4)
+    """
+
+    layer: nn.Module
+    length: int | None = None
+    _: KW_ONLY
+    rates: ArrayLike | Sequence[float]
+    mode: StackMode
+    scaling: Scaling = "inverted"
+    execution: Execution = "auto"
+    has_aux: bool = False
+    in_axes: Any = None
+    aux_axes: Any = None
+    axis_name: AxisName = None
+    remat: Remat = "auto"
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
+    partition_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layer, nn.Module):
+            raise TypeError(f"layer={self.layer!r} is not a Linen module. Pass Layer(...), built.")
+        if isinstance(self.rates, np.ndarray) and self.rates.ndim == 1:
+            self.rates = tuple(self.rates.tolist())  # A module must be hashable to be static.
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Any,
+        *args: Any,
+        deterministic: bool | None = None,
+        rates: ArrayLike | Sequence[float] | None = None,
+        gates: ArrayLike | Sequence[bool] | None = None,
+        layers: Sequence[int] | None = None,
+        per_layer: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Runs the stack. `gates`, `layers` and `per_layer` are as in `jaxreg.scan_layers`.
+
+        `rates` overrides the module's. `deterministic` also reaches a layer whose signature
+        names it.
+        """
+        length = self._length()
+        stack = Stack(
+            rates=checked_rates(self.rates if rates is None else rates, length),
+            mode=self.mode,
+            deterministic=resolve_flag(self, "deterministic", deterministic),
+            scaling=self.scaling,
+            execution=self.execution,
+            has_aux=self.has_aux,
+            in_axes=self.in_axes,
+            aux_axes=self.aux_axes,
+            axis_name=self.axis_name,
+            remat=self.remat,
+            gates=gates,
+            layers=layers,
+            per_layer=per_layer,
+        )
+        check_named_axes(self.layer, self.in_axes)
+        has_scale = takes_scale(self.layer, self.scaling)
+        # Linen refuses a flag that a module has from both its constructor and its call.
+        if getattr(self.layer, "deterministic", None) is None:
+            kwargs |= named_by(self.layer, len(args) + has_scale, deterministic=stack.deterministic)
+        if self.is_initializing():
+            # Parameters made behind a gate would come back as zeros wherever it is off.
+            stack = dataclasses.replace(stack, deterministic=True, gates=None, layers=None)
+        key = self.make_rng(self.rng_collection) if stack.needs_key else None
+        axis = {nn.PARTITION_NAME: self.partition_name}
+
+        def run(pure: Any, variables: Any, rngs: Any) -> Any:
+            def layer(own: Any, x: Any, scale: jax.Array, /, *args: Any, **kwargs: Any) -> Any:
+                # In a closure, since Linen would rebind any module among the arguments.
+                def call(module: nn.Module) -> Any:
+                    return module(x, *[scale][:has_scale], *args, **kwargs)
+
+                y, after = pure(own["variables"], own["rngs"], call)
+                return y, {"variables": after}
+
+            state = {
+                "variables": nn.meta.remove_axis(variables, 0, axis),
+                "rngs": jax.tree.map(lambda key: jax.random.split(key, length), rngs),
+            }
+            out, after = stack(key, layer, state, x, args, kwargs)
+            return out, nn.meta.add_axis(after["variables"], 0, axis)
+
+        return lifted_over(run, lambda own, call: call(own.layer), self)
+
+    @nn.nowrap
+    def _length(self) -> int:
+        if self.length is not None:
+            return checks.count("length", self.length)
+        if not isinstance(self.rates, Sequence) and np.ndim(self.rates) == 0:
+            raise ValueError(
+                "length=None, and one rate does not say how many layers there are. "
+                "Pass length=, or a rate for each layer."
+            )
+        return len(checked_rates(self.rates))

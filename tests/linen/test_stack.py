@@ -1,0 +1,105 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxreg.linen import BatchNorm, Dropout, LayerStack
+from tests.helpers import KEY, assert_close, keys, normal
+
+X = normal(6, 4)
+FAST_KEY = jax.random.key(0, impl="unsafe_rbg")
+
+
+class Layer(nn.Module):
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x, scale, deterministic):
+        init = nn.with_partitioning(nn.initializers.normal(1.0), (None, "model"))
+        y = BatchNorm(deterministic)(nn.Dense(4, kernel_init=init)(x))
+        y = Dropout(self.dropout)(y, deterministic)
+        self.sow("intermediates", "branch", y)
+        return x + scale * y
+
+
+def one(variables, index):
+    return jax.tree.map(lambda leaf: leaf[index], nn.unbox(variables))
+
+
+@pytest.mark.parametrize("mode", ["fixed-depth", "batch"])
+def test_batch_norm_dropout_and_sow_match_the_layer_alone(mode):
+    stack = LayerStack(Layer(), 3, rates=0.6, mode=mode)
+    variables = jax.jit(lambda: stack.init(FAST_KEY, X, deterministic=False))()
+    own = {name: one(tree["layer"], 1) for name, tree in variables.items()}
+    assert np.ptp(variables["params"]["layer"]["Dense_0"]["kernel"].value, axis=0).all()
+
+    @jax.jit
+    def run(gates):
+        got = stack.apply(variables, X, deterministic=False, gates=gates, mutable=True)
+        return got, Layer().apply(own, X, 2.5, False, mutable=True)
+
+    (y, after), (want, own_after) = run(jnp.array([False, True, False]))
+    after = {name: tree["layer"] for name, tree in after.items()}
+    assert_close((y, one(after, 1)), (want, own_after))
+    assert_close(one(after["batch_stats"], 0), one(variables["batch_stats"]["layer"], 0))
+    assert not after["intermediates"]["branch"][0][2].any()
+
+
+def test_it_loads_the_variables_of_nn_scan_and_splits_dropout():
+    class Step(Layer):
+        def __call__(self, x):
+            return super().__call__(x, 1.0, True), None
+
+    class Model(nn.Module):
+        by_hand: bool
+
+        @nn.compact
+        def __call__(self, x, deterministic=True):
+            if not self.by_hand:
+                layer = Layer(0.5, name="layers")
+                stack = LayerStack(layer, rates=np.zeros(2), mode="fixed-depth", partition_name="n")
+                return stack(x, deterministic=deterministic)
+            axes = {"variable_axes": {"params": 0, "batch_stats": 0}, "split_rngs": {True: True}}
+            scanned = nn.scan(Step, length=2, metadata_params={nn.PARTITION_NAME: "n"}, **axes)
+            return scanned(name="layers")(x)[0]
+
+    want, variables = jax.jit(Model(True).init_with_output)(FAST_KEY, X)
+    ours = jax.eval_shape(Model(False).init, KEY, X)
+    assert jax.tree.structure(ours) == jax.tree.structure(variables)
+    assert_close(jax.jit(Model(False).apply)(variables, X), want)
+    train = jax.jit(
+        lambda key: Model(False).apply(variables, X, False, rngs={"dropout": key}, mutable=True)
+    )
+    masks = [train(key)[1]["intermediates"]["layers"]["branch"][0] == 0 for key in keys(2)]
+    assert len(np.unique(np.reshape(masks, (4, -1)), axis=0)) == 4
+
+
+def test_a_pruned_stack_decodes_with_a_cache():
+    class Decoder(nn.Module):
+        decode: bool
+
+        @nn.compact
+        def __call__(self, x, scale, mask=None):
+            return x + scale * nn.MultiHeadAttention(2, decode=self.decode)(x, mask=mask)
+
+    stack, x = LayerStack(Decoder(True), 3, rates=0.2, mode="fixed-depth"), normal(1, 3, 4)
+    variables = jax.jit(lambda: stack.init(FAST_KEY, x, deterministic=True))()
+
+    def step(cache, token):
+        options = {"deterministic": True, "layers": [0, 2], "mutable": "cache"}
+        return stack.apply(variables | cache, token, **options)[::-1]
+
+    cache, got = jax.lax.scan(step, {"cache": variables["cache"]}, x[0, :, None, None])
+    for index in (0, 2):
+        own = {"params": one(variables["params"]["layer"], index)}
+        x = jax.jit(Decoder(False).apply)(own, x, 1.0, np.tri(3, dtype=bool))
+    assert_close(got.reshape(x.shape), x)
+    assert cache["cache"]["layer"]["MultiHeadAttention_0"]["cache_index"].tolist() == [3, 0, 3]
+
+
+def test_bad_fields():
+    with pytest.raises(TypeError, match="not a Linen module"):
+        LayerStack(Layer, 2, rates=0.1, mode="batch")
+    with pytest.raises(ValueError, match="Pass length="):
+        LayerStack(Layer(), rates=0.1, mode="batch").init(KEY, X, deterministic=True)
