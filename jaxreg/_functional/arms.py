@@ -13,7 +13,7 @@ from jaxreg._functional.rows import Rows
 from jaxreg._functional.scaling import scale_factor
 from jaxreg._functional.state import Carried
 from jaxreg._functional.streams import Stream
-from jaxreg._xla.tracing import Traced
+from jaxreg._xla.tracing import Traced, cast_like
 
 if TYPE_CHECKING:
     from jaxreg._functional.block import Block
@@ -73,7 +73,7 @@ class Arms:
                 zero_dropped, extras["aux"], self.block.aux_axes, seen
             )
         out = jax.tree.map(
-            lambda new, old: where_kept(gate, new, streams.as_dtype(old, new.dtype)),
+            lambda new, old: where_kept(gate, new, cast_like(old, jax.typeof(new))),
             self._joined(y),
             self.base,
         )

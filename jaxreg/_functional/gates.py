@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional import checks, streams
 from jaxreg._functional.checks import AxisName, Mode, Rate
+from jaxreg._functional.mapped_rows import check_unnamed_axes
 from jaxreg._functional.shards import Shards, mapped_axes
 from jaxreg._functional.streams import Stream
-from jaxreg._xla.tracing import varying_axes
 
 
 def sample_gate(key: jax.Array, batch_size: int, *, rate: ArrayLike, mode: Mode) -> jax.Array:
@@ -66,11 +66,8 @@ def draw_gate(key: Any, x: Stream, rate: Rate, mode: Mode, axis_name: AxisName) 
         return sample_gate(key, 1, rate=rate, mode=mode)
     rows, x = streams.batch_size(x), streams.leader(x)
     mapped = mapped_axes(x, axis_name)
-    if axis_name is None and varying_axes(x) and not varying_axes(key):
-        raise ValueError(
-            f"axis_name=None under shard_map would give every shard the same row gates. Name the "
-            f"axis that splits the batch, among {sorted(varying_axes(x))}, or pass () for none."
-        )
+    if axis_name is None:
+        check_unnamed_axes(key, x)
     # Every device draws the gates of the whole batch, so the mesh does not change row gates.
     parts = lax.axis_size(mapped)
     shards = parts * (Shards.of(x, axis_name).count if mode == "subset" else 1)

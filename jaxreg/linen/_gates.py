@@ -139,6 +139,6 @@ class DropPath(nn.Module):
         gate_key: jax.Array | None = None,
     ) -> Stream:
         key, common = _draw(self, deterministic, rate, gate, gate_key)
-        if self.is_initializing():
-            common["axis_name"] = None
+        if self.is_initializing() and self.axis_name is not None:
+            common["axis_name"] = ()  # init may run outside the mesh.
         return drop_path(key, x, scaling=self.scaling, gate=gate, **common)

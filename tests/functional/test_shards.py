@@ -134,6 +134,26 @@ def test_dropout_and_drop_path(kind):
     assert ((got[:8, 1] == 0) != (got[8:16, 1] == 0)).any()
 
 
+@pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+def test_pytrees_and_per_row_aux_stay_on_their_shards(kind):
+    def fn(w, x, key, **options):
+        def branch(streams, *, side):
+            y = streams["x"] @ w[0] * side
+            return {"ids": streams["ids"] + 1, "x": y}, y.sum(2).T
+
+        # The first leaf is made on the spot, so its type does not show the split.
+        streams = {"ids": jnp.zeros(len(x), int), "x": x}
+        options |= {"has_aux": True, "aux_axes": 1, "in_axes": {"side": 0}, "kwargs": {"side": x}}
+        y, aux = jaxreg.residual(
+            key, branch, streams, rate=0.4, mode="row", deterministic=False, **options
+        )
+        return y["x"] + aux.T[..., None] + y["ids"][:, None, None]
+
+    got, program = spread(kind, functools.partial(fn, execution="skip", axis_name="data"))
+    assert_close(got, jax.jit(with_gradients(fn))(W, X, KEY), 1e-3)
+    assert_no_activation_moves(program)
+
+
 def test_statistics_are_weighted_by_count():
     @jax.shard_map(mesh=make_mesh("auto", (2,)), in_specs=P("data"), out_specs=P())
     def mean(x, mask):

@@ -2,11 +2,13 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import errors
 
 import jaxreg
 import jaxreg.linen as ours
+from jaxreg.linen._in_place import layer_drop
 from tests.helpers import KEY, assert_close, normal
 
 X = normal(8, 4) + 1
@@ -180,6 +182,70 @@ def test_a_closed_over_module_is_refused(execution):
             compact(body).apply(variables, X, rngs=RNGS, mutable=["batch_stats"])
     with pytest.raises(ValueError, match="closes over"):
         compact(functional).init(KEY, X)
+
+
+def test_attention_skips_rows_with_a_keyword_mask():
+    x, mask, gate = normal(8, 3, 4), normal(8, 1, 3, 3) > -0.5, np.arange(8) % 3 == 0
+    attention = nn.MultiHeadAttention(2)
+    model = ours.Residual(attention, rate=0.6, mode="subset", in_axes={"mask": 0})
+
+    @jax.jit
+    def both_ways():
+        variables = model.init(KEY, x, mask=mask, deterministic=True)
+        y = attention.apply({"params": variables["params"]["branch"]}, x, mask=mask)
+        got = model.apply(variables, x, mask=mask, deterministic=False, gate=gate)
+        return got, x + gate[:, None, None] * y / 0.4
+
+    assert_close(*both_ways())
+
+
+def test_pytrees_and_dicts_of_axes():
+    def layer(x, *, side):
+        return (x[0] + side["rows"] * side["shared"], None), {"first": x[1][:, 0]}
+
+    axes = {"in_axes": {"side": {"rows": 0, "shared": None}}, "aux_axes": {"first": 0}}
+    model, gate = (
+        ours.LayerDrop(layer, rate=0.6, mode="subset", has_aux=True, **axes),
+        np.arange(8) < 3,
+    )
+    side = {"rows": X, "shared": X[0]}
+    got = jax.jit(lambda: model.apply({}, (X, X), deterministic=False, gate=gate, side=side))()
+    assert_close(got, ((X + gate[:, None] * X * X[0], X), {"first": gate * X[:, 0]}))
+
+
+def test_a_module_may_be_passed_to_the_branch():
+    def body(self, x):
+        head = nn.Dense(4)
+        y = head(x)
+        block = ours.Residual(lambda x, head: head(x), **TRAIN)
+        return block(x, head=head, gate=True), x + y / 0.7
+
+    model = compact(body)
+    assert_close(*model.apply({"params": {"Dense_0": nn.Dense(4).init(KEY, X)["params"]}}, X))
+
+
+def test_a_call_time_key_needs_no_stream():
+    options = {"rate": 0.3, "mode": "row", "deterministic": False}
+    gate = jaxreg.sample_gate(KEY, 8, rate=0.3, mode="row")[:, None]
+    modules = [
+        ours.Residual(lambda x: x, **options),
+        ours.LayerDrop(lambda x: 2 * x, **options),
+        ours.DropPath(**options),
+    ]
+    got = [module.apply({}, X, gate_key=KEY) for module in modules]
+    assert_close(got, [X + gate * X / 0.7, X + gate * X, gate * X / 0.7])
+
+
+def test_in_place_layer_drop():
+    def body(self, x, gate):
+        return layer_drop(None, Branch.__call__, Branch(name="branch"), x, gate=gate, **TRAIN)
+
+    plain = compact(lambda self, x: Branch(name="branch")(x))
+    variables, options = plain.init(KEY, X), {"rngs": RNGS, "mutable": "batch_stats"}
+    assert_close(compact(body).init(KEY, X, False), variables)
+    run = jax.jit(lambda gate: compact(body).apply(variables, X, gate, **options))
+    assert_close(run(False), (X, {"batch_stats": variables["batch_stats"]}))
+    assert_close(run(True), plain.apply(variables, X, **options), 1e-4)
 
 
 def test_errors_say_what_to_do():

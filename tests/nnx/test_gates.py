@@ -7,6 +7,7 @@ from flax import nnx
 
 import jaxreg
 import jaxreg.nnx as ours
+from jaxreg.nnx._in_place import layer_drop
 from tests.helpers import KEY, assert_close, normal
 
 X = normal(8, 4) + 1
@@ -155,6 +156,45 @@ def test_sown_values_are_zero_when_dropped(gate):
     assert_close(jax.tree.leaves(captured), [gate * X.sum()])
     nnx.jit(lambda block, gate: block(X, gate=gate))(block, gate)
     assert_close(block.branch.total.get_value(), (gate * X.sum(),))
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_attention_skips_rows_with_a_keyword_mask(graph):
+    x, mask, gate = normal(8, 3, 4), normal(8, 1, 3, 3) > -0.5, np.arange(8) % 3 == 0
+    with nnx.set_graph_mode(graph), nnx.set_graph_updates(graph):
+        attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
+        options = {"rate": 0.6, "mode": "subset", "in_axes": {"mask": 0}}
+        run = nnx.jit(lambda block, mask: block(x, mask=mask, gate=gate))
+        plain = nnx.jit(lambda attention, mask: attention(x, mask=mask))
+        for own in (mask, None):
+            want = x + gate[:, None, None] * plain(attention, own) / 0.4
+            assert_close(run(ours.Residual(attention, **options), own), want)
+    with pytest.raises(ValueError, match=r"in_axes names 'masks'.*'mask'"):
+        ours.Residual(attention, **options | {"in_axes": {"masks": 0}})(x, gate=gate)
+
+
+def test_modules_take_pytrees_and_aux_axes():
+    x, gate = {"a": X, "b": X[:, 0]}, np.arange(8) < 3
+    options = {"rate": 0.6, "mode": "subset", "has_aux": True, "aux_axes": {"norm": 0}}
+
+    def branch(x):
+        return jax.tree.map(jnp.ones_like, x), {"norm": x["b"] ** 2}
+
+    modules = [ours.Residual(branch, **options), ours.LayerDrop(branch, **options)]
+    modules.append(ours.DropPath(0.6, mode="row"))
+    got = nnx.jit(lambda modules: [module(x, gate=gate) for module in modules])(modules)
+    wants = [X + gate[:, None] / 0.4, np.where(gate[:, None], 1, X), X * gate[:, None] / 0.4]
+    summed, replaced, alone = ({"a": want, "b": want[:, 0]} for want in wants)
+    aux = {"norm": gate * X[:, 0] ** 2}
+    assert_close(got, [(summed, aux), (replaced, aux), alone])
+
+
+def test_in_place_layer_drop():
+    module, plain = Branch(nnx.Rngs(0)), Branch(nnx.Rngs(0))
+    options = {"rate": 0.3, "mode": "batch", "deterministic": False}
+    run = nnx.jit(lambda m, gate: layer_drop(None, Branch.__call__, m, X, gate=gate, **options))
+    assert_close((run(module, False), state_of(module)), (X, state_of(plain)))
+    assert_close((run(module, True), state_of(module)), (plain(X), state_of(plain)), 1e-4)
 
 
 def test_errors_say_what_to_do():
