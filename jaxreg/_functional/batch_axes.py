@@ -21,12 +21,13 @@ def map_arguments(
         if not isinstance(in_axes, Mapping):
             positional = tuple(in_axes) if isinstance(in_axes, list) else in_axes
             return _map(fn, args, positional, batch_size), dict(kwargs)
-        for name in in_axes:
-            if not isinstance(name, str) and name not in range(len(args)):
-                raise ValueError(f"there is no argument at position {name!r}")
+        axes = by_name(in_axes)
+        for name in axes:
+            if name.lstrip("-").isdigit() and int(name) not in range(len(args)):
+                raise ValueError(f"there is no argument at position {name}")
         return (
-            tuple(_map(fn, arg, in_axes.get(i), batch_size) for i, arg in enumerate(args)),
-            {name: _map(fn, arg, in_axes.get(name), batch_size) for name, arg in kwargs.items()},
+            tuple(_map(fn, arg, axes.get(str(i)), batch_size) for i, arg in enumerate(args)),
+            {name: _map(fn, arg, axes.get(name), batch_size) for name, arg in kwargs.items()},
         )
     except ValueError as error:
         raise ValueError(
@@ -34,6 +35,11 @@ def map_arguments(
             f"{list(kwargs)}, for a batch of {batch_size}. Give a tuple with each argument's batch "
             f"axis or None, or a dict by name and position, as in {{'mask': 0}}. ({error})"
         ) from error
+
+
+def by_name(in_axes: Any) -> Any:
+    """Positions as strings, since a dict that mixes them with names is no valid pytree."""
+    return {str(k): v for k, v in in_axes.items()} if isinstance(in_axes, Mapping) else in_axes
 
 
 def map_aux(fn: OnRows, aux: Any, aux_axes: Any, batch_size: int) -> Any:

@@ -100,4 +100,7 @@ def checked_gate(gate: Any, x: Stream) -> Any:
 def where_kept(gate: Any, kept: jax.Array, dropped: Any) -> jax.Array:
     """Selects by a scalar gate, or along the first axis by row gates."""
     gate = jnp.asarray(gate)
-    return jnp.where(lax.expand_dims(gate, range(gate.ndim, kept.ndim)), kept, dropped)
+    gate = lax.expand_dims(gate, range(gate.ndim, kept.ndim))
+    if gate.shape == kept.shape and (sharding := jax.typeof(kept).sharding).mesh.explicit_axes:
+        gate = jax.reshard(gate, sharding)  # Only broadcasting would do this by itself.
+    return jnp.where(gate, kept, dropped)

@@ -75,6 +75,9 @@ def _traced(arms: Arms, gate: Any, order: rows.Rows, sizes: list[int]) -> list[T
             "number of rows, and a skipping branch sees only some. Return it with has_aux=True "
             "and give its batch axis in aux_axes, or use mode='row' with execution='mask'."
         )
+    if jax.tree.leaves(kept[-1].types) != jax.tree.leaves(kept[0].types):
+        # Gathering splits a replicated leaf between the shards, and the whole batch must follow.
+        kept[-1] = trace(execution.like(kept[0], kept[-1]))
     return kept
 
 

@@ -25,7 +25,7 @@ def check_named_axes(fn: Any, in_axes: Any) -> None:
         return
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return
-    if unknown := [name for name in in_axes if isinstance(name, str) and name not in parameters]:
+    if unknown := [name for name in in_axes if str(name).isidentifier() and name not in parameters]:
         raise ValueError(
             f"in_axes names {unknown[0]!r}, which the branch does not take. "
             f"Use one of {list(parameters)[1:]}."

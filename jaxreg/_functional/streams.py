@@ -97,6 +97,11 @@ def is_discrete(leaf: jax.Array, stream: Stream) -> bool:
     return not isinstance(stream, jax.Array) and not jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+def as_dtype(leaf: jax.Array, dtype: Any) -> jax.Array:
+    """Keys have no `astype`."""
+    return leaf if leaf.dtype == dtype else leaf.astype(dtype)
+
+
 def joined(base: Stream, y: Stream, factor: Rate, *, replace: bool) -> Stream:
     """`base + factor * y` for each leaf, or `y` with `replace`, in the dtype of the plain sum."""
 

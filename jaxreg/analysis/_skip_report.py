@@ -81,7 +81,8 @@ def skip_report(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> SkipReport
     traced = fn.trace(*args, **kwargs) if hasattr(fn, "trace") else _trace(fn, args, kwargs)
     operations = heavy_operations(traced.lower().compile().as_text())
     skippable = sum(op.flops for op in operations if op.is_conditional)
-    reasons = list(dict.fromkeys(_reasons(traced.jaxpr.jaxpr, set())))
+    jaxpr = getattr(traced, "traced", traced).jaxpr.jaxpr  # nnx.jit wraps what jax.jit gives.
+    reasons = list(dict.fromkeys(_reasons(jaxpr, set())))
     folded = any("jaxreg_skip" in op.scope and not op.is_conditional for op in operations)
     if folded and _VMAPPED not in reasons:
         reasons.append(_FOLDED)

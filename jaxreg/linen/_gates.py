@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 from jax.typing import ArrayLike
 
+from jaxreg._functional.batch_axes import by_name
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._functional.drop_path import drop_path
@@ -45,6 +46,10 @@ class _Wrapper(nn.Module):
     remat: Remat = "auto"
     deterministic: bool | None = None
     rng_collection: str = "dropout"
+
+    def __post_init__(self) -> None:
+        self.in_axes = by_name(self.in_axes)  # Linen flattens its fields as pytrees.
+        super().__post_init__()
 
     @nn.nowrap
     def _wrapped(self) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -17,7 +17,7 @@ from jaxreg._functional.drop_path import drop_path
 from jaxreg._functional.signatures import check_named_axes, named_by
 from jaxreg._functional.streams import Stream
 from jaxreg._xla.remat import Remat
-from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag, stream
+from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes, stream
 from jaxreg.nnx._in_place import run
 
 
@@ -93,8 +93,8 @@ class _Wrapper(_Gate):
         checks.options(mode=self.mode, execution=execution, remat=remat)
         self.execution = execution
         self.has_aux = has_aux
-        self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        self.aux_axes = aux_axes
+        self.in_axes = static_axes(tuple(in_axes) if isinstance(in_axes, list) else in_axes)
+        self.aux_axes = static_axes(aux_axes)
         self.remat = remat
 
     def _wrapped(self) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -113,12 +113,13 @@ class _Wrapper(_Gate):
     ) -> Any:
         key, common = self._draw(deterministic, rate, gate, rngs)
         inner, joining = self._wrapped()
-        check_named_axes(inner, self.in_axes)
+        in_axes = plain_axes(self.in_axes)
+        check_named_axes(inner, in_axes)
         block = Block(
             execution=self.execution,
             has_aux=self.has_aux,
-            in_axes=self.in_axes,
-            aux_axes=self.aux_axes,
+            in_axes=in_axes,
+            aux_axes=plain_axes(self.aux_axes),
             remat=self.remat,
             **common,
             **joining,

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 
 import jaxreg
+import jaxreg.nnx
 from jaxreg.analysis import skip_report
 from tests.helpers import KEY, keys, normal
 
@@ -102,6 +104,15 @@ def test_a_conditional_that_the_compiler_removes_is_named():
     report = skip_report(run, X, W)
     assert (report.total_flops, report.skippable_flops) == (MATMUL, 0)
     assert len(report.reasons) == 1 and "compiler removed" in str(report)
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_a_function_under_nnx_jit(graph):
+    with nnx.set_graph_mode(graph), nnx.set_graph_updates(graph):
+        rngs = nnx.Rngs(0)
+        model = jaxreg.nnx.Residual(nnx.Linear(64, 64, rngs=rngs), rate=0.3, mode="row", rngs=rngs)
+        report = skip_report(nnx.jit(lambda model, x: model(x)), model, X)
+    assert report.total_flops == MATMUL and "Row gates are masked" in str(report)
 
 
 def test_a_gated_solver_is_named():

@@ -200,17 +200,17 @@ def test_attention_skips_rows_with_a_keyword_mask():
 
 
 def test_pytrees_and_dicts_of_axes():
-    def layer(x, *, side):
-        return (x[0] + side["rows"] * side["shared"], None), {"first": x[1][:, 0]}
+    def layer(x, factor, *, side):
+        return (x[0] + factor * side["rows"] * side["shared"], None), {"first": x[1][:, 0]}
 
-    axes = {"in_axes": {"side": {"rows": 0, "shared": None}}, "aux_axes": {"first": 0}}
+    axes = {"in_axes": {0: 0, "side": {"rows": 0, "shared": None}}, "aux_axes": {"first": 0}}
     model, gate = (
         ours.LayerDrop(layer, rate=0.6, mode="subset", has_aux=True, **axes),
         np.arange(8) < 3,
     )
     side = {"rows": X, "shared": X[0]}
-    got = jax.jit(lambda: model.apply({}, (X, X), deterministic=False, gate=gate, side=side))()
-    assert_close(got, ((X + gate[:, None] * X * X[0], X), {"first": gate * X[:, 0]}))
+    got = jax.jit(lambda: model.apply({}, (X, X), X, deterministic=False, gate=gate, side=side))()
+    assert_close(got, ((X + gate[:, None] * X * X * X[0], X), {"first": gate * X[:, 0]}))
 
 
 def test_a_module_may_be_passed_to_the_branch():

@@ -176,13 +176,17 @@ def test_attention_skips_rows_with_a_keyword_mask(graph):
 def test_modules_take_pytrees_and_aux_axes():
     x, gate = {"a": X, "b": X[:, 0]}, np.arange(8) < 3
     options = {"rate": 0.6, "mode": "subset", "has_aux": True, "aux_axes": {"norm": 0}}
+    options["in_axes"] = {0: 0, "second": 0}
 
-    def branch(x):
-        return jax.tree.map(jnp.ones_like, x), {"norm": x["b"] ** 2}
+    def branch(x, first, *, second):
+        return jax.tree.map(jnp.ones_like, x), {"norm": first * second}
 
     modules = [ours.Residual(branch, **options), ours.LayerDrop(branch, **options)]
-    modules.append(ours.DropPath(0.6, mode="row"))
-    got = nnx.jit(lambda modules: [module(x, gate=gate) for module in modules])(modules)
+    assert len({nnx.graphdef(module) for module in modules}) == 2
+    got = nnx.jit(lambda modules: [m(x, x["b"], second=x["b"], gate=gate) for m in modules])(
+        modules
+    )
+    got.append(ours.DropPath(0.6, mode="row")(x, gate=gate))
     wants = [X + gate[:, None] / 0.4, np.where(gate[:, None], 1, X), X * gate[:, None] / 0.4]
     summed, replaced, alone = ({"a": want, "b": want[:, 0]} for want in wants)
     aux = {"norm": gate * X[:, 0] ** 2}
