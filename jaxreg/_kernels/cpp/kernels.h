@@ -1,0 +1,75 @@
+// What the FFI handlers (ffi.cc) ask of the kernels (kernels.cc). All arrays are row-major.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxreg {
+
+using Index = std::int64_t;
+
+// Runs task(closure, i) for each i below count, on any threads, and returns when all are done.
+// Kernels split their work by shape alone and add partial sums in order, so that neither the
+// timing nor the number of threads changes a result.
+struct Pool {
+  void (*run)(void* threads, Index count, void (*task)(const void*, Index), const void* closure);
+  void* threads;
+};
+
+// y = relu?(scale * normalised(x) + bias + addend?), for x of shape (samples, positions, channels).
+// Statistics cover the positions and one group of channels of one sample.
+struct Norm {
+  Index samples, positions, channels, groups;
+  float epsilon;
+  bool centre, relu, bfloat16;
+  const void *x, *addend;
+  const float *scale, *bias;
+};
+
+struct NormOutputs {
+  void* y;
+  float *mean, *var;  // (samples, groups), or null
+};
+
+struct NormGradients {
+  const void* dy;
+  void *dx, *daddend;  // daddend is set only with both an addend and a ReLU
+  float *dscale, *dbias;
+};
+
+// y = x * factor where the top 23 bits of an element's hash are below threshold, and 0 elsewhere.
+struct Dropout {
+  Index size;
+  std::uint32_t key[2], threshold;
+  float factor;
+  bool bfloat16;
+  const void* x;
+  void* y;
+  std::uint8_t* keep;
+};
+
+// Sizes along the height or the width. Output i reads the input from i * stride - padding on.
+struct Extent {
+  Index input, window, output, stride, padding;
+};
+
+// x is (batch, height, width, inputs), w is (height, width, inputs, outputs), and y is like x.
+struct Conv {
+  Index batch, inputs, outputs;
+  Extent height, width;
+  bool winograd;
+};
+
+using ConvKernel = void (*)(Pool, const Conv&, const float*, const float*, float*);
+
+struct Kernels {
+  void (*norm)(Pool, const Norm&, const NormOutputs&);
+  void (*norm_grad)(Pool, const Norm&, const NormGradients&);
+  void (*dropout)(Pool, const Dropout&);
+  ConvKernel conv;              // x, w -> y
+  ConvKernel conv_input_grad;   // dy, w -> dx
+  ConvKernel conv_weight_grad;  // x, dy -> dw
+};
+
+extern const Kernels baseline, avx2, avx512;
+
+}  // namespace jaxreg
