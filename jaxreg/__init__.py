@@ -19,10 +19,12 @@ from jaxreg._functional.residual import gated_residual, layer_drop, residual, re
 from jaxreg._functional.scan_layers import scan_layers
 from jaxreg._functional.schedules import drop_rates
 from jaxreg._functional.stack_gates import sample_layers
+from jaxreg._kernels.library import cpu_path
 
 __all__ = [
     "BatchStats",
     "batch_norm",
+    "cpu_path",
     "drop_path",
     "drop_rates",
     "dropout",

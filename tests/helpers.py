@@ -1,13 +1,18 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxreg
+from jaxreg._xla.backend import INSTRUCTION_SETS
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -47,3 +52,31 @@ def finish(process, status=0, timeout=600):
         process.kill()
     assert process.returncode == status, output
     return output
+
+
+def instruction_sets():
+    """Those that the kernels can use here, which is none without them."""
+    path = jaxreg.cpu_path() if jax.default_backend() == "cpu" else None
+    return INSTRUCTION_SETS[: INSTRUCTION_SETS.index(path) + 1] if path in INSTRUCTION_SETS else ()
+
+
+needs_kernels = pytest.mark.skipif(not instruction_sets(), reason="needs the native kernels")
+
+
+def lowered_on(path, fn, *args):
+    with mock.patch.dict(os.environ, JAXREG_CPU=path):
+        return jax.jit(lambda *args: fn(*args)).lower(*args)
+
+
+def kernel_calls(lowered):
+    return re.findall(r"custom_call @jaxreg_(\w+)", lowered.as_text())
+
+
+def both_ways(fn):
+    """`(cotangent, *args) -> (output, *gradients)`."""
+
+    def run(cotangent, *args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, *pullback(cotangent)
+
+    return run

@@ -9,7 +9,8 @@ from tests.helpers import ROOT, finish, start
 CORE = {"_functional", "_xla"}
 MAY_IMPORT = {
     "_xla": set(),
-    "_functional": {"_xla"},
+    "_kernels": {"_xla"},
+    "_functional": {"_kernels", "_xla"},
     "nnx": CORE,
     "linen": CORE,
     "analysis": CORE,

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
@@ -13,7 +14,8 @@ from jaxreg._functional import checks
 from jaxreg._functional.checks import AxisName, Rate, Scaling
 from jaxreg._functional.scaling import rescaled, scale_factor, scaled
 from jaxreg._functional.shards import mapped_axes
-from jaxreg._xla.threefry import bernoulli
+from jaxreg._kernels.dropout import drop
+from jaxreg._xla.tracing import is_traced
 
 
 def dropout(
@@ -49,29 +51,47 @@ def dropout(
       [0.0, 32.0]
     """
     checks.options(scaling=scaling)
-    x, rate = checks.array("x", x), checks.fraction("rate", rate)
+    x, checked = checks.array("x", x), checks.fraction("rate", rate)
     shared = checks.axes("broadcast_dims", broadcast_dims, x.ndim)
     if checks.flag("deterministic", deterministic):
-        return rescaled(x, scale_factor(rate, scaling, True))
-    if not needs_key(rate, False):
-        return jnp.zeros_like(x) if rate else x
+        return rescaled(x, scale_factor(checked, scaling, True))
+    if not needs_key(checked, False):
+        return jnp.zeros_like(x) if checked else x
     key = checks.key(key)
     if mapped := mapped_axes(x, axis_name):
         key = jax.random.fold_in(key, lax.axis_index(mapped))
+    # The mask depends on the dtype of `q`, and Flax keeps that of a NumPy rate.
+    q = 1 - (checked if is_traced(rate) or not hasattr(rate, "dtype") else np.asarray(rate))
     with jax.named_scope("jaxreg_dropout"):
-        shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
-        keep = bernoulli(key, 1 - rate, shape, _mask_sharding(x, shared))
-        if scaling == "inverted":
-            # Dividing, as Flax does, makes float32 survivors equal to Flax's in every bit.
-            wide = scaled(x, 1.0)
-            divisor = 1 - rate if isinstance(rate, float) else jnp.where(rate < 1, 1 - rate, 1)
-            x = (wide / jnp.asarray(divisor, wide.dtype)).astype(checks.inexact(x.dtype))
-        return jnp.where(keep, x, jnp.zeros((), x.dtype))
+        return drop(
+            _masked,
+            key,
+            x,
+            q,
+            shape=tuple(1 if axis in shared else size for axis, size in enumerate(x.shape)),
+            sharding=_mask_sharding(x, shared),
+            divides=scaling == "inverted",
+        )
+
+
+def _masked(keep: jax.Array, x: jax.Array, q: Any, divides: bool) -> jax.Array:
+    if divides:
+        # Dividing, as Flax does, makes float32 survivors equal to Flax's in every bit.
+        wide = scaled(x, 1.0)
+        divisor = jnp.where(q > 0, q, 1) if is_traced(q) else q
+        x = (wide / jnp.asarray(divisor, wide.dtype)).astype(checks.inexact(x.dtype))
+    return jnp.where(keep, x, jnp.zeros((), x.dtype))
 
 
 def needs_key(rate: Rate, deterministic: bool) -> bool:
     """Flax's dropout draws no key at rates 0 and 1. Drawing one would shift every later mask."""
     return not (deterministic or (isinstance(rate, float) and rate in (0, 1)))
+
+
+def is_identity(rate: Rate, scaling: Scaling, deterministic: bool) -> bool:
+    """Where Flax returns its input unread, so that it need not be an array."""
+    checks.options(scaling=scaling)
+    return (isinstance(rate, float) and rate == 0) or (deterministic and scaling != "original")
 
 
 def _mask_sharding(x: jax.Array, shared: tuple[int, ...]) -> Any:

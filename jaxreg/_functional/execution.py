@@ -12,17 +12,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._functional.closures import refuse_captured_state
+from jaxreg._kernels.fusion import fuse_norms
 from jaxreg._xla import effects
 from jaxreg._xla.convolution import swap_convolutions
-from jaxreg._xla.matmul import flatten_matmuls
+from jaxreg._xla.custom_rules import trace_with_rules
+from jaxreg._xla.matmul import swap_matmuls
 from jaxreg._xla.remat import Remat, checkpointed
-from jaxreg._xla.tracing import Traced, cast_like, is_staging, is_traced, trace
+from jaxreg._xla.tracing import Traced, cast_like, is_staging, is_traced
 
 
 def trace_arm(fn: Callable[[], Any]) -> Traced:
     with refuse_captured_state():
-        arm = trace(fn)
-    return swap_convolutions(flatten_matmuls(arm)) if is_staging() else arm
+        arm = trace_with_rules(fn)
+    return swap_convolutions(swap_matmuls(fuse_norms(arm))) if is_staging() else arm
 
 
 def run_always(arm: Traced, remat: Remat) -> Any:

@@ -1,50 +1,118 @@
-"""The core of every normalisation: centring, variance and the affine map."""
+"""The formula of every normalisation: centring, variance and the affine map."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg._functional import checks
 from jaxreg._functional.checks import AxisName
 
 
-class Moments(NamedTuple):
-    """Statistics with the reduced axes kept. `x - mean` is `shifted - offset`."""
-
-    mean: jax.Array
-    var: jax.Array
-    shifted: jax.Array
-    offset: jax.Array | None = None
-
-
 @dataclasses.dataclass(frozen=True)
-class Average:
-    """The mean over `axes` and devices of the entries where `mask` holds, weighted by count."""
+class Formula:
+    """`scale * (x - mean) / sqrt(var + epsilon) + bias`, with statistics over the `reduced` axes.
 
-    axes: tuple[int, ...]
-    mask: jax.Array | None
-    axis_name: AxisName
-    axis_index_groups: Any
+    With `groups`, the last axis is cut into that many runs, and each has statistics of its own.
+    They count the entries where `mask` holds, on all devices along `axis_name`.
+    """
+
+    reduced: tuple[int, ...]
+    epsilon: Any
+    dtype: Any
+    centre: bool = True
+    groups: int | None = None
+    mask: jax.Array | None = None
+    axis_name: AxisName = None
+    axis_index_groups: Any = None
+    use_fast_variance: bool = False
+
+    def __call__(self, x: jax.Array, scale: Any, bias: Any) -> tuple[jax.Array, ...]:
+        """The output, and the mean and variance as constants. Operands have the rank of `x`."""
+        if self.groups is not None:
+            return self._in_groups(x, scale, bias)
+        x = x.astype(statistics_dtype(x.dtype, self.dtype))
+        # A zero cotangent times a NaN is a NaN, so padding must stay finite at every step.
+        x = self._padding(lambda x: jnp.where(jnp.isfinite(x), x, 0), x)
+        mean, var, centred, drift = self._moments(x)
+        gain = inverse_deviation(var, self.epsilon, x.dtype)
+        if self.mask is None and all(
+            v is not None and v.shape == gain.shape for v in (scale, bias)
+        ):
+            # Folded into the bias, the mean's gradient shares the bias's reduction.
+            y = affine(centred, gain * scale, bias - drift * gain * scale)
+        else:
+            y = affine(self._padding(jnp.nan_to_num, centred * gain - drift * gain), scale, bias)
+        y = self._padding(jnp.nan_to_num, y.astype(self.dtype))
+        return y, lax.stop_gradient(mean), lax.stop_gradient(var)
 
     def count(self, x: jax.Array) -> Any:
-        """A Python number unless there is a mask."""
+        """How many entries each statistic covers. A Python number unless there is a mask."""
         if self.mask is None:
-            return self._across_devices(math.prod(x.shape[axis] for axis in self.axes))
-        valid = jnp.where(self.mask, jnp.ones_like(x, jnp.int32), 0)
-        return self._across_devices(valid.sum(self.axes, keepdims=True)).astype(x.real.dtype)
+            return self._across_devices(math.prod(x.shape[axis] for axis in self.reduced))
+        valid = self._sum(jnp.ones_like(x, jnp.int32))
+        return valid.astype(checks.at_least_float32(x.real.dtype))
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        if self.mask is None:
-            return self._across_devices(x.sum(self.axes, keepdims=True)) / max(self.count(x), 1)
-        total = self._across_devices(jnp.where(self.mask, x, 0).sum(self.axes, keepdims=True))
-        return total / jnp.maximum(self.count(x), 1).astype(total.dtype)
+    def _moments(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        """The mean, the biased variance, and `x - mean` as `centred - drift`.
 
-    def square(self, x: jax.Array) -> jax.Array:
-        # Masking before squaring keeps an infinite or NaN padding out of the gradient.
-        return self(_abs_square(x if self.mask is None else jnp.where(self.mask, x, 0)))
+        `drift` is zero, and carries the mean's derivative. Kept apart, it spares a pass over `x`.
+        """
+        count = self.count(x)
+
+        def mean_of(total: jax.Array) -> jax.Array:
+            if isinstance(count, int):
+                return total / float(max(count, 1))
+            return total / jnp.maximum(jnp.asarray(count), 1).astype(total.dtype)
+
+        if not self.centre:
+            power = mean_of(self._sum_of_squares(x))
+            return jnp.zeros_like(power), power, x, jnp.zeros_like(power, x.dtype)
+        if self.use_fast_variance:
+            mean = mean_of(self._sum(x))
+            var = mean_of(self._sum_of_squares(x)) - _real_product(mean, mean)
+            return mean, _not_negative(var), x - mean, jnp.zeros_like(mean)
+        # The corrected two-pass formula. The result is the same for any pivot, so no gradient
+        # flows through it. What the pivot lacks of the mean, after rounding, is `offset`.
+        pivot = _settled(mean_of(self._sum(lax.stop_gradient(x))))
+        shifted = x - pivot
+        total = self._sum(shifted)
+        offset = _settled(mean_of(total))
+        var = mean_of(self._sum_of_squares(shifted) - _real_product(total, offset))
+        fixed = lax.stop_gradient(offset)
+        return pivot + offset, _not_negative(var), shifted - fixed, offset - fixed
+
+    def _in_groups(self, x: jax.Array, scale: Any, bias: Any) -> tuple[jax.Array, ...]:
+        def grouped(value: Any) -> Any:
+            if value is None:
+                return None
+            *others, channels = value.shape
+            groups = self.groups if channels == x.shape[-1] else 1
+            return value.reshape(*others, groups, channels // groups)
+
+        reduced = (*self.reduced[:-1], x.ndim)
+        within = dataclasses.replace(self, reduced=reduced, groups=None, mask=grouped(self.mask))
+        y, *stats = within(grouped(x), grouped(scale), grouped(bias))
+        return y.reshape(x.shape), *stats
+
+    def _padding(self, fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """Applies `fn` where the mask does not hold."""
+        return x if self.mask is None else jnp.where(self.mask, x, fn(x))
+
+    def _valid(self, x: jax.Array) -> jax.Array:
+        return x if self.mask is None else jnp.where(self.mask, x, 0)
+
+    def _sum(self, x: jax.Array) -> jax.Array:
+        return self._across_devices(self._valid(x).sum(self.reduced, keepdims=True))
+
+    def _sum_of_squares(self, x: jax.Array) -> jax.Array:
+        x = self._valid(x)  # before squaring, which could overflow
+        square = _real_product(x, x) if jnp.iscomplexobj(x) else lax.square(x)
+        return self._across_devices(square.sum(self.reduced, keepdims=True))
 
     def _across_devices(self, total: Any) -> Any:
         if self.axis_name is None:
@@ -52,36 +120,44 @@ class Average:
         return lax.psum(total, self.axis_name, axis_index_groups=self.axis_index_groups)
 
 
-def moments(x: jax.Array, average: Average, use_fast_variance: bool) -> Moments:
-    """Mean and biased variance, by the corrected two-pass formula unless `use_fast_variance`."""
-    if use_fast_variance:
-        mean = average(x)
-        return Moments(mean, jnp.maximum(0, average.square(x) - _abs_square(mean)), x - mean)
-    # The result is the same for any pivot, so no gradient flows through it. What the pivot lacks
-    # of the mean, after rounding, is `offset`.
-    pivot = average(lax.stop_gradient(x))
-    shifted = x - pivot
-    offset = average(shifted)
-    var = jnp.maximum(0, average.square(shifted) - _abs_square(offset))
-    return Moments(pivot + offset, var, shifted, offset)
+def statistics_dtype(input_dtype: Any, output_dtype: Any) -> Any:
+    return jnp.promote_types(*map(checks.at_least_float32, (input_dtype, output_dtype)))
 
 
-def normalize(stats: Moments, scale: Any, bias: Any, epsilon: float) -> jax.Array:
-    """`scale * (x - mean) / sqrt(var + epsilon) + bias`."""
-    y, gain, offset = (
-        stats.shifted,
-        lax.rsqrt(stats.var + epsilon).astype(stats.shifted.dtype),
-        stats.offset,
-    )
-    if scale is not None and jnp.broadcast_shapes(gain.shape, scale.shape) == gain.shape:
-        gain, scale = gain * scale, None
-    if offset is not None and scale is None and bias is not None and bias.shape == gain.shape:
-        # Folded into the bias, the mean's gradient shares the bias's reduction.
-        bias, offset = bias - offset * gain, None
-    y = y * gain if offset is None else y * gain - offset * gain
-    y = y if scale is None else y * scale
+def inverse_deviation(var: jax.Array, epsilon: Any, dtype: Any) -> jax.Array:
+    # A variance that overflowed would otherwise turn the output into zeros.
+    return lax.rsqrt(jnp.where(var == jnp.inf, jnp.nan, var) + epsilon).astype(dtype)
+
+
+def affine(unit: jax.Array, scale: Any, bias: Any) -> jax.Array:
+    y = unit if scale is None else unit * scale
     return y if bias is None else y + bias
 
 
-def _abs_square(x: jax.Array) -> jax.Array:
-    return lax.square(x.real) + lax.square(x.imag) if jnp.iscomplexobj(x) else lax.square(x)
+def _real_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b
+
+
+def _mends_rounding(fn: Callable[[jax.Array], jax.Array]) -> Any:
+    """`fn` would be the identity in exact arithmetic, so it gets the identity's derivatives."""
+    mend = jax.custom_jvp(fn)
+    mend.defjvp(lambda primals, tangents: (mend(*primals), tangents[0]))
+    return mend
+
+
+@_mends_rounding
+def _not_negative(var: jax.Array) -> jax.Array:
+    return jnp.where(var < 0, 0, var)
+
+
+@_mends_rounding
+def _settled(mean: jax.Array) -> jax.Array:
+    """Drops a mean's last two bits, which depend on how XLA fuses its division.
+
+    Else `x - mean` could be rounded in one use and not in another. Equal values also get their
+    exact mean back, and so normalise to exactly zero.
+    """
+    if jnp.iscomplexobj(mean):
+        return lax.complex(_settled(mean.real), _settled(mean.imag))
+    bits = jnp.finfo(mean.dtype)
+    return lax.reduce_precision(mean, bits.nexp, bits.nmant - 2)

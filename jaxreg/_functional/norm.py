@@ -11,7 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg._functional import checks
 from jaxreg._functional.checks import Axes, AxisName
-from jaxreg._functional.moments import Average, Moments, moments, normalize
+from jaxreg._functional.moments import Formula, affine, inverse_deviation, statistics_dtype
+from jaxreg._functional.norm_layout import normalize
 from jaxreg._functional.shards import mapped_axes
 
 
@@ -72,18 +73,20 @@ def batch_norm(
       >>> y.ravel().tolist()
       [-1.0, -1.0, 1.0, 1.0]
     """
-    x, dtype = _widen(x, dtype, epsilon)
+    x, dtype = _checked(x, dtype, epsilon)
     keep = checks.fraction("momentum", momentum)
     features = checks.axes("axis", axis, x.ndim)
-    scale, bias = _per_feature(x, features, scale=scale, bias=bias)
-    mean, var = _per_feature(x, features, **{"stats.mean": stats[0], "stats.var": stats[1]})
+    scale, bias = _per_feature(x, dtype, features, scale=scale, bias=bias)
+    mean, var = _per_feature(x, dtype, features, **{"stats.mean": stats[0], "stats.var": stats[1]})
     if checks.flag("use_running_average", use_running_average):
-        y = normalize(Moments(mean, var.real, x - mean), scale, bias, epsilon)
+        gain = inverse_deviation(var.real, epsilon, mean.dtype)
+        y = affine(x.astype(mean.dtype) - mean, affine(gain, scale, None), bias)
         return y.astype(dtype), BatchStats(*stats)
 
     reduced = tuple(a for a in range(x.ndim) if a not in features)
-    average = _average(x, reduced, mask, axis_name, axis_index_groups)
-    count = average.count(x)
+    counted = _counted(x, mask, axis_name, axis_index_groups)
+    formula = Formula(reduced, epsilon, dtype, use_fast_variance=use_fast_variance, **counted)
+    count = formula.count(x)
     if isinstance(count, int) and count == 1:
         warnings.warn(
             f"Batch norm in training sees one value for each feature (x has shape {x.shape}), so "
@@ -91,18 +94,16 @@ def batch_norm(
             stacklevel=2,
         )
     with jax.named_scope("jaxreg_batch_norm"):
-        batch = moments(x, average, use_fast_variance)
-        y = normalize(batch, scale, bias, epsilon)
+        y, mean, var = normalize(formula, features, x, scale, bias, returns_stats=True)
 
     def update(old: jax.Array, new: jax.Array) -> jax.Array:
         wide = jnp.promote_types(checks.at_least_float32(jnp.result_type(old)), new.dtype)
         old = jnp.asarray(old, wide).reshape(new.shape)
-        new = keep * old + (1 - keep) * lax.stop_gradient(new).astype(wide)
+        new = keep * old + (1 - keep) * new.astype(wide)
         return jnp.where(count > 0, new, old).reshape(np.shape(stats[0]))
 
     correction = count / jnp.maximum(count - 1.0, 1.0) if unbiased_running_var else 1.0
-    new = BatchStats(update(stats[0], batch.mean), update(stats[1], batch.var * correction))
-    return y.astype(dtype), new
+    return y, BatchStats(update(stats[0], mean), update(stats[1], var * correction))
 
 
 def layer_norm(
@@ -128,12 +129,13 @@ def layer_norm(
       >>> layer_norm(10_000 + jnp.array([1.0, 1.0, 3.0, 3.0]), epsilon=0.0).tolist()
       [-1.0, -1.0, 1.0, 1.0]
     """
-    x, dtype = _widen(x, dtype, epsilon)
+    x, dtype = _checked(x, dtype, epsilon)
     reduced, features = _reduced_and_features(x, axis, feature_axis)
-    scale, bias = _per_feature(x, features, scale=scale, bias=bias)
-    average = _average(x, reduced, mask, axis_name, axis_index_groups)
+    scale, bias = _per_feature(x, dtype, features, scale=scale, bias=bias)
+    counted = _counted(x, mask, axis_name, axis_index_groups)
+    formula = Formula(reduced, epsilon, dtype, use_fast_variance=use_fast_variance, **counted)
     with jax.named_scope("jaxreg_layer_norm"):
-        return normalize(moments(x, average, use_fast_variance), scale, bias, epsilon).astype(dtype)
+        return normalize(formula, features, x, scale, bias)[0]
 
 
 def rms_norm(
@@ -152,14 +154,13 @@ def rms_norm(
 
     The arguments are as in `layer_norm`.
     """
-    x, dtype = _widen(x, dtype, epsilon)
+    x, dtype = _checked(x, dtype, epsilon)
     reduced, features = _reduced_and_features(x, axis, feature_axis)
-    (scale,) = _per_feature(x, features, scale=scale)
+    (scale,) = _per_feature(x, dtype, features, scale=scale)
+    counted = _counted(x, mask, axis_name, axis_index_groups)
+    formula = Formula(reduced, epsilon, dtype, centre=False, **counted)
     with jax.named_scope("jaxreg_rms_norm"):
-        power = _average(x, reduced, mask, axis_name, axis_index_groups).square(x)
-        return normalize(Moments(jnp.zeros_like(power), power, x), scale, None, epsilon).astype(
-            dtype
-        )
+        return normalize(formula, features, x, scale, None)[0]
 
 
 def group_norm(
@@ -182,7 +183,7 @@ def group_norm(
     `axis`, which must include the channels and by default is every axis but the first. The other
     arguments are as in `batch_norm`.
     """
-    x, dtype = _widen(x, dtype, epsilon)
+    x, dtype = _checked(x, dtype, epsilon)
     last = x.ndim - 1
     reduced = checks.axes("axis", (*range(1, last), -1) if axis is None else axis, x.ndim)
     if last not in reduced:
@@ -191,28 +192,27 @@ def group_norm(
         raise ValueError(
             f"num_groups={num_groups} does not divide the {x.shape[-1]} channels. Use a divisor."
         )
-
-    def grouped(value: Any) -> Any:
-        if value is None:
-            return None
-        return value.reshape(*value.shape[:-1], num_groups if value.shape[-1] > 1 else 1, -1)
-
-    scale, bias = map(grouped, _per_feature(x, (last,), scale=scale, bias=bias))
-    groups = grouped(x)
-    mask = grouped(_mask(mask, x))
-    average = _average(groups, (*reduced[:-1], x.ndim), mask, axis_name, axis_index_groups)
+    scale, bias = _per_feature(x, dtype, (last,), scale=scale, bias=bias)
+    counted = _counted(x, mask, axis_name, axis_index_groups)
+    formula = Formula(
+        reduced,
+        epsilon,
+        dtype,
+        groups=int(num_groups),
+        use_fast_variance=use_fast_variance,
+        **counted,
+    )
     with jax.named_scope("jaxreg_group_norm"):
-        y = normalize(moments(groups, average, use_fast_variance), scale, bias, epsilon)
-        return y.reshape(x.shape).astype(dtype)
+        return normalize(formula, (last,), x, scale, bias)[0]
 
 
-def _widen(x: ArrayLike, dtype: DTypeLike | None, epsilon: Any) -> tuple[jax.Array, Any]:
-    """The input in the dtype of the statistics, and the dtype of the output."""
+def _checked(x: ArrayLike, dtype: DTypeLike | None, epsilon: Any) -> tuple[jax.Array, Any]:
+    """The input, and the dtype of the output."""
     if isinstance(epsilon, int | float) and not epsilon >= 0:
         raise ValueError(f"epsilon={epsilon} is negative. Pass a small value such as 1e-5.")
     x = checks.array("x", x)
     dtype = checks.inexact(x.dtype) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-    return x.astype(jnp.promote_types(*map(checks.at_least_float32, (x.dtype, dtype)))), dtype
+    return x.astype(x.dtype), dtype  # The cast drops a weak type.
 
 
 def _reduced_and_features(x: jax.Array, axis: Axes, feature_axis: Axes | None) -> Any:
@@ -222,8 +222,9 @@ def _reduced_and_features(x: jax.Array, axis: Axes, feature_axis: Axes | None) -
     return reduced, checks.axes("feature_axis", feature_axis, x.ndim)
 
 
-def _per_feature(x: jax.Array, features: tuple[int, ...], **values: Any) -> list[Any]:
-    """Each value, which may be None or a scalar, with the rank and dtype of `x`."""
+def _per_feature(x: jax.Array, dtype: Any, features: tuple[int, ...], **values: Any) -> list[Any]:
+    """Each value, which may be None or a scalar, with the rank of `x` and the statistics' dtype."""
+    wide = statistics_dtype(x.dtype, dtype)
     expected = tuple(x.shape[axis] for axis in features)
     for name, value in values.items():
         if value is not None and np.shape(value) not in ((), expected):
@@ -235,7 +236,7 @@ def _per_feature(x: jax.Array, features: tuple[int, ...], **values: Any) -> list
     return [
         None
         if v is None
-        else lax.expand_dims(jnp.broadcast_to(jnp.asarray(v, x.dtype), expected), others)
+        else lax.expand_dims(jnp.broadcast_to(jnp.asarray(v, wide), expected), others)
         for v in values.values()
     ]
 
@@ -253,8 +254,8 @@ def _mask(mask: Any, x: jax.Array) -> jax.Array | None:
     return lax.expand_dims(mask, range(x.ndim - mask.ndim))
 
 
-def _average(
-    x: jax.Array, axes: tuple[int, ...], mask: Any, axis_name: AxisName, groups: Any
-) -> Average:
+def _counted(x: jax.Array, mask: Any, axis_name: AxisName, groups: Any) -> dict[str, Any]:
+    """The fields of a `Formula` that say which entries count."""
     # Over an Auto or Explicit axis the program sees the whole batch, so a plain sum is global.
-    return Average(axes, _mask(mask, x), mapped_axes(x, axis_name) or None, groups)
+    mapped = mapped_axes(x, axis_name) or None
+    return {"mask": _mask(mask, x), "axis_name": mapped, "axis_index_groups": mapped and groups}

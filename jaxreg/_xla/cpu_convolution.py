@@ -16,8 +16,10 @@ _KERNEL_BYTES = 512 * 1024
 _MIN_FEATURES = 4
 
 
-def cpu_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+def cpu_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array | None:
     convolve: Any = functools.partial(_channels_last, **params)
+    if params["batch_group_count"] > 1 and any(jax.typeof(lhs).sharding.spec):
+        return None  # Its groups cannot be merged into an axis that is split between devices.
     # Slicing a sharded batch would move it between devices.
     if not jax.typeof(rhs).sharding.mesh.empty or not all(isinstance(n, int) for n in lhs.shape):
         return convolve(lhs, rhs)

@@ -2,51 +2,56 @@
 
 For `x @ w` with `x` of shape (batch, tokens, features), the weight gradient contracts two axes.
 XLA:CPU then copies the whole cotangent into transposed order, which can take longer than the
-product. With the leading axes merged first, the transpose folds into the matmul.
+product. With those axes merged first, the transpose folds into the matmul.
 
 tests/xla/test_matmul.py fails once XLA no longer makes the copy.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
 
-from jaxreg._xla.rewriting import Rewriter, inline
+from jaxreg._xla.rewriting import Rewriter
+from jaxreg._xla.stand_in import stand_in
+from jaxreg._xla.tracing import is_staging, trace
 
 
-def _benefits(lhs: Any, rhs: Any, dimension_numbers: Any) -> bool:
-    (lhs_contracted, _), (lhs_batch, _) = dimension_numbers
-    kept = lhs.ndim - len(lhs_contracted)
-    return (
-        jax.default_backend() == "cpu"
-        and not lhs_batch
-        and kept > 1
-        and tuple(lhs_contracted) == tuple(range(kept, lhs.ndim))
-        # Merging axes could move a sharded one between devices.
-        and all(aval.sharding.mesh.size <= 1 for aval in (lhs, rhs))
-        and not lhs.sharding.mesh.explicit_axes
-    )
+def _is_dense_layer(lhs: Any, dimension_numbers: Any) -> bool:
+    (contracted, _), (batch, _) = dimension_numbers
+    kept = lhs.ndim - len(contracted)
+    return not batch and kept > 1 and tuple(contracted) == tuple(range(kept, lhs.ndim))
 
 
-def _flat_matmul(lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, **params: Any) -> Any:
-    (lhs_contracted, rhs_contracted), batch = dimension_numbers
-    kept = lhs.ndim - len(lhs_contracted)
-    contracted = tuple(range(1, 1 + len(lhs_contracted))), rhs_contracted
-    out = lax.dot_general_p.bind(
-        lax.collapse(lhs, 0, kept), rhs, dimension_numbers=(contracted, batch), **params
-    )
-    return out.reshape(*lhs.shape[:kept], *out.shape[1:])
+def _is_weight_gradient(dimension_numbers: Any) -> bool:
+    (lhs, rhs), (batch, _) = dimension_numbers
+    return not batch and len(lhs) > 1 and tuple(lhs) == tuple(rhs) == tuple(range(len(lhs)))
 
 
-def _flatten(eqn: core.JaxprEqn, _: bool) -> list[core.JaxprEqn]:
-    if eqn.primitive is lax.dot_general_p and _benefits(
-        eqn.invars[0].aval, eqn.invars[1].aval, eqn.params["dimension_numbers"]
-    ):
-        return inline(functools.partial(_flat_matmul, **eqn.params), eqn)
-    return [eqn]
+def _swap(eqn: core.JaxprEqn, _: bool) -> list[core.JaxprEqn]:
+    if eqn.primitive is not lax.dot_general_p:
+        return [eqn]
+    numbers = eqn.params["dimension_numbers"]
+    meshes = [var.aval.sharding.mesh for var in eqn.invars]  # type: ignore[attr-defined]
+    # Merging axes could move a sharded one between devices.
+    if any(mesh.size > 1 or mesh.explicit_axes for mesh in meshes):
+        return [eqn]
+    benefits = _is_dense_layer(eqn.invars[0].aval, numbers) or _is_weight_gradient(numbers)
+    return [eqn.replace(primitive=_matmul_p) if benefits else eqn]
 
 
-flatten_matmuls = Rewriter(_flatten)
+def _merged(lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, **params: Any) -> Any:
+    if not _is_weight_gradient(dimension_numbers):
+        return None
+    lhs, rhs = (lax.collapse(side, 0, len(dimension_numbers[0][0])) for side in (lhs, rhs))
+    return lax.dot_general_p.bind(lhs, rhs, dimension_numbers=(((0,), (0,)), ((), ())), **params)
+
+
+def _swapped(fn: Callable[[], Any]) -> Any:
+    return swap_matmuls(trace(fn))() if is_staging() else fn()
+
+
+swap_matmuls = Rewriter(_swap)
+_matmul_p = stand_in("jaxreg_matmul", lax.dot_general_p, _merged, _swapped, only_tangents=True)

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jaxreg._xla.tracing import varying_axes
+from jaxreg._xla import backend
+from jaxreg._xla.tracing import varying_alike
 
 _take_p = core.Primitive("jaxreg_take_rows")
 
@@ -24,9 +25,7 @@ def take_rows(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
     """
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return _gather(x, index, inverse)
-    if missing := varying_axes(index) - varying_axes(x):
-        x = lax.pcast(x, tuple(missing), to="varying")
-    return _take_p.bind(x, index, inverse)
+    return _take_p.bind(varying_alike(x, index)[0], index, inverse)
 
 
 def _gather(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
@@ -52,10 +51,8 @@ def _batch(args: Any, axes: Any) -> tuple[jax.Array, int]:
     return jax.vmap(_gather, in_axes=tuple(axes))(*args), 0
 
 
-_take_p.def_impl(_gather)
+backend.define(_take_p, _gather, _cpu_gather)
 _take_p.def_abstract_eval(lambda x, index, inverse: x.update(shape=(*index.shape, *x.shape[1:])))
 ad.defjvp(_take_p, lambda tangent, x, *indices: _take_p.bind(tangent, *indices), None, None)
 ad.primitive_transposes[_take_p] = _transpose
 batching.primitive_batchers[_take_p] = _batch
-mlir.register_lowering(_take_p, mlir.lower_fun(_gather, multiple_results=False))
-mlir.register_lowering(_take_p, mlir.lower_fun(_cpu_gather, multiple_results=False), platform="cpu")

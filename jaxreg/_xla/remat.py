@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxreg._xla import effects
-from jaxreg._xla.convolution import native_policy
 from jaxreg._xla.tracing import Traced
 
 Remat = bool | str | Callable[..., Any]
@@ -20,8 +20,14 @@ def checkpointed(arm: Traced, remat: Remat, *, prevent_cse: bool) -> Callable[..
     """`arm`, saving everything (False), its inputs (True), its matmuls ("dots") or by a policy."""
     if remat is False or not effects.is_repeatable(arm.jaxpr):
         return arm
-    policy = jax.checkpoint_policies.dots_saveable if remat == "dots" else remat
-    policy = native_policy(policy) if callable(policy) else None
+    policy = _real_dots if remat == "dots" else remat if callable(remat) else None
     return lambda *args: jax.checkpoint(
         lambda: arm(*args), policy=policy, prevent_cse=prevent_cse
     )()
+
+
+def _real_dots(primitive: Any, *avals: Any, **params: Any) -> bool:
+    # JAX rounds each saved value with reduce_precision, which has no complex form.
+    return jax.checkpoint_policies.dots_saveable(primitive, *avals, **params) and not any(
+        jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in avals
+    )

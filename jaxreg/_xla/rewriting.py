@@ -14,8 +14,14 @@ Rule = Callable[[core.JaxprEqn, bool], list[core.JaxprEqn]]
 
 
 class Rewriter:
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    """Applies `rule` to each equation, or `whole` to the equations of each jaxpr together."""
+
+    def __init__(
+        self,
+        rule: Rule = lambda eqn, _: [eqn],
+        whole: Callable[[list[core.JaxprEqn], Any], list[core.JaxprEqn]] = lambda eqns, _: eqns,
+    ) -> None:
+        self._rule, self._whole = rule, whole
         # One result for each inner jaxpr keeps JAX's caches, which go by identity, effective.
         # None stands for "unchanged", since a value that is its own key would never be freed.
         self._done: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -28,6 +34,7 @@ class Rewriter:
         if isinstance(value, core.Jaxpr):
             if value not in self._done:
                 eqns = [new for eqn in value.eqns for new in self._equation(eqn)]
+                eqns = self._whole(eqns, value.outvars)
                 self._done[value] = None if _same(eqns, value.eqns) else value.replace(eqns=eqns)
             return self._done[value] or value
         if isinstance(value, core.ClosedJaxpr):
@@ -39,6 +46,8 @@ class Rewriter:
         return value
 
     def _equation(self, eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        if eqn.primitive.name == "pallas_call":  # A user's kernel has a compiler of its own.
+            return [eqn]
         params = {name: self._visit(value) for name, value in eqn.params.items()}
         changed = not _same(params.values(), eqn.params.values())
         return self._rule(eqn.replace(params=params) if changed else eqn, changed)

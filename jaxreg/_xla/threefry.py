@@ -13,35 +13,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._xla.tracing import is_staging
-
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
-def bernoulli(key: jax.Array, p: Any, shape: tuple[int, ...], sharding: Any = None) -> jax.Array:
-    """True with probability `p`. `sharding` places the result on an Explicit mesh."""
-    if not _can_unroll(key, p, shape):
-        return jax.random.bernoulli(key, p, shape, out_sharding=sharding)
+def bernoulli(key: jax.Array, p: Any, shape: tuple[int, ...], *, out_sharding: Any) -> jax.Array:
+    """True with probability `p`. `out_sharding` places the result on an Explicit mesh."""
     # One iota for each axis keeps the counter sharded, where a reshaped range would not.
     counter = sum(
-        lax.broadcasted_iota(np.uint32, shape, axis, out_sharding=sharding)
+        lax.broadcasted_iota(np.uint32, shape, axis, out_sharding=out_sharding)
         * np.uint32(math.prod(shape[axis + 1 :]))
         for axis in range(len(shape))
     )
-    bits = _hash(jax.random.key_data(key), counter)
-    # JAX compares the top 23 bits, as a fraction, with p. Both sides scale exactly by 2**23.
-    threshold = jnp.ceil(jnp.float32(p) * 2**23).astype(np.uint32)
-    return (bits >> 9) < threshold
+    return (_hash(jax.random.key_data(key), counter) >> 9) < threshold(p)
 
 
-def _can_unroll(key: jax.Array, p: Any, shape: tuple[int, ...]) -> bool:
-    config = jax.config.values
+def threshold(p: Any) -> jax.Array:
+    """JAX compares the top 23 bits, as a fraction, with p. Both sides scale exactly by 2**23."""
+    return jnp.ceil(jnp.float32(p) * 2**23).astype(np.uint32)
+
+
+def applies(key: jax.Array, p: Any, shape: tuple[int, ...]) -> bool:
+    """Whether `jax.random.bernoulli` would hash each element's index, as this file does."""
     return (
-        jax.default_backend() == "cpu"
-        and is_staging()
-        and str(jax.random.key_impl(key)) == "threefry2x32"
-        and config["jax_threefry_partitionable"]
+        str(jax.random.key_impl(key)) == "threefry2x32"
+        and jax.config.values["jax_threefry_partitionable"]
         and jnp.result_type(p) == np.float32
         and all(isinstance(size, int) for size in shape)
         and 1 < math.prod(shape) < 2**32

@@ -48,6 +48,17 @@ def varying_axes(value: Any) -> frozenset[Any]:
     return jax.typeof(value).manual_axis_type.varying
 
 
+def varying_alike(*values: jax.Array) -> list[jax.Array]:
+    """Each value, marked as varying along every axis that one of them does."""
+    axes = frozenset().union(*map(varying_axes, values))
+    return [_varying_along(axes, value) for value in values]
+
+
+def _varying_along(axes: frozenset[Any], value: jax.Array) -> jax.Array:
+    missing = axes - varying_axes(value)
+    return lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
 def cast_like(value: Any, aval: Any) -> jax.Array:
     """Gives `value` the dtype, varying axes and explicit sharding of `aval`.
 
@@ -56,8 +67,7 @@ def cast_like(value: Any, aval: Any) -> jax.Array:
     value = jnp.asarray(value)
     if value.dtype != aval.dtype:
         value = value.astype(aval.dtype)
-    if missing := aval.manual_axis_type.varying - varying_axes(value):
-        value = lax.pcast(value, tuple(missing), to="varying")
+    value = _varying_along(aval.manual_axis_type.varying, value)
     if aval.sharding.mesh.explicit_axes and jax.typeof(value).sharding != aval.sharding:
         value = jax.reshard(value, aval.sharding)
     return value

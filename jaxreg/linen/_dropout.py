@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
 from jaxreg._functional.checks import AxisName, Scaling
-from jaxreg._functional.dropout import dropout, needs_key
+from jaxreg._functional.dropout import dropout, is_identity, needs_key
 from jaxreg.linen._arguments import resolve_flag
 
 
@@ -29,8 +29,11 @@ class Dropout(nn.Dropout):
         rate: ArrayLike | None = None,
     ) -> jax.Array:
         deterministic = resolve_flag(self, "deterministic", deterministic)
-        rate = checks.fraction("rate", self.rate if rate is None else rate)
-        if rng is None and needs_key(rate, deterministic):
+        rate = self.rate if rate is None else rate
+        checked = checks.fraction("rate", rate)
+        if not hasattr(inputs, "dtype") and is_identity(checked, self.scaling, deterministic):
+            return inputs
+        if rng is None and needs_key(checked, deterministic):
             rng = self.make_rng(self.rng_collection)
         return dropout(
             rng,

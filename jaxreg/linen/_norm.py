@@ -1,5 +1,7 @@
 """Flax's normalisation layers, with a variance that stays accurate when the mean is large."""
 
+import numbers
+import warnings
 from dataclasses import field
 from typing import Any, Self
 
@@ -16,8 +18,21 @@ def _feature_shape(x: Any, axes: Any) -> list[int]:
     return [x.shape[axis] for axis in checks.axes("feature axes", axes, x.ndim)]
 
 
+def _warn_if_width(module: Any) -> None:
+    """NNX and PyTorch take the width first. Linen finds it from `x`, and takes something else."""
+    name = "use_running_average" if isinstance(module, nn.BatchNorm) else "epsilon"
+    value = getattr(module, name)
+    if isinstance(value, numbers.Integral) and int(value) > 1:
+        warnings.warn(
+            f"{type(module).__name__} has {name}={value}, which is its first argument. If that "
+            "was meant as the width, leave it out: Linen takes the width from the input.",
+            stacklevel=2,
+        )
+
+
 def _arguments(module: Any, x: Any, feature_axes: Any, mask: Any) -> dict[str, Any]:
     """Declares the parameters as Flax does, and returns what every norm function takes."""
+    _warn_if_width(module)
     shape = _feature_shape(x, feature_axes)
     params = {
         name: module.param(name, getattr(module, f"{name}_init"), shape, module.param_dtype)

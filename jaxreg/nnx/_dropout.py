@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
 from jaxreg._functional.checks import AxisName, Scaling
-from jaxreg._functional.dropout import dropout, needs_key
+from jaxreg._functional.dropout import dropout, is_identity, needs_key
 from jaxreg.nnx._arguments import Rngs, extends, next_key, resolve_flag
 
 
@@ -27,16 +27,19 @@ class Dropout(nnx.Dropout):
 
     def __call__(
         self,
-        inputs: ArrayLike,
+        inputs: Any,
         *,
         deterministic: bool | None = None,
         rngs: Rngs = None,
         rate: ArrayLike | None = None,
     ) -> jax.Array:
         deterministic = resolve_flag(self, "deterministic", deterministic)
-        rate = checks.fraction("rate", self.rate if rate is None else rate)
+        rate = self.rate if rate is None else rate
+        checked = checks.fraction("rate", rate)
+        if not hasattr(inputs, "dtype") and is_identity(checked, self.scaling, deterministic):
+            return inputs
         return dropout(
-            next_key(self, rngs) if needs_key(rate, deterministic) else None,
+            next_key(self, rngs) if needs_key(checked, deterministic) else None,
             inputs,
             rate=rate,
             deterministic=deterministic,

@@ -1,5 +1,6 @@
 """Flax's normalisation layers, with a variance that stays accurate when the mean is large."""
 
+import math
 from typing import Any, Self
 
 import jax
@@ -11,10 +12,17 @@ from jaxreg._functional.norm import BatchStats, batch_norm, group_norm, layer_no
 from jaxreg.nnx._arguments import extends, resolve_flag
 
 
-def _operands(module: Any, x: Any, *names: str) -> tuple[Any, ...]:
+def _read(variable: Any, x: Any, axes: Any) -> Any:
+    """NNX keeps a variable flat, however many feature axes it covers."""
+    if variable is None:
+        return None
+    shape = [jnp.shape(x)[axis] for axis in checks.axes("feature axes", axes, jnp.ndim(x))]
+    return variable[...].reshape(shape) if variable[...].size == math.prod(shape) else variable[...]
+
+
+def _operands(module: Any, x: Any, axes: Any, *names: str) -> tuple[Any, ...]:
     """`x` and the named variables after the module's `promote_dtype`, as Flax reads them."""
-    variables = (getattr(module, name) for name in names)
-    values = (None if variable is None else variable[...] for variable in variables)
+    values = (_read(getattr(module, name), x, axes) for name in names)
     return tuple(module.promote_dtype((x, *values), dtype=module.dtype))
 
 
@@ -70,10 +78,10 @@ class BatchNorm(nnx.BatchNorm):
         self, x: Any, use_running_average: bool | None = None, *, mask: jax.Array | None = None
     ) -> jax.Array:
         running = self.frozen or resolve_flag(self, "use_running_average", use_running_average)
-        x, _, _, scale, bias = _operands(self, x, "mean", "var", "scale", "bias")
+        x, _, _, scale, bias = _operands(self, x, self.axis, "mean", "var", "scale", "bias")
         y, stats = batch_norm(
             x,
-            BatchStats(self.mean[...], self.var[...]),
+            BatchStats(_read(self.mean, x, self.axis), _read(self.var, x, self.axis)),
             scale,
             bias,
             use_running_average=running,
@@ -85,7 +93,7 @@ class BatchNorm(nnx.BatchNorm):
         )
         if not running:
             for variable, value in zip((self.mean, self.var), stats, strict=True):
-                variable[...] = value.astype(variable.dtype)
+                variable[...] = value.astype(variable.dtype).reshape(variable.shape)
         return y
 
 
@@ -97,7 +105,7 @@ class LayerNorm(nnx.LayerNorm):
         super().__init__(*args, use_fast_variance=use_fast_variance, **kwargs)
 
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
-        operands = _operands(self, x, "scale", "bias")
+        operands = _operands(self, x, self.feature_axes, "scale", "bias")
         return layer_norm(
             *operands,
             axis=self.reduction_axes,
@@ -111,7 +119,7 @@ class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, computed by `jaxreg.rms_norm`."""
 
     def __call__(self, x: Any, mask: jax.Array | None = None) -> jax.Array:
-        operands = _operands(self, x, "scale")
+        operands = _operands(self, x, self.feature_axes, "scale")
         return rms_norm(
             *operands,
             axis=self.reduction_axes,
@@ -128,7 +136,7 @@ class GroupNorm(nnx.GroupNorm):
         super().__init__(*args, use_fast_variance=use_fast_variance, **kwargs)
 
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
-        operands = _operands(self, x, "scale", "bias")
+        operands = _operands(self, x, -1, "scale", "bias")
         return group_norm(
             *operands,
             num_groups=self.num_groups,

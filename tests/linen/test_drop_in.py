@@ -90,3 +90,16 @@ def test_frozen_and_like_pytorch():
     stats = norm.apply(variables, x, mutable=True)[1]["batch_stats"]
     assert_close(stats, {"mean": np.array([0.2]), "var": np.array([0.9 + 0.4 / 3])})
     assert_close(norm.clone(frozen=True).apply(variables, x, mutable=True), (x, variables), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "BatchNorm"])
+def test_a_width_given_by_mistake_works_as_in_flax_and_warns(name):
+    x = normal(3, 12)
+    with pytest.warns(UserWarning, match="=12.*width"):
+        got = getattr(ours, name)(12).init_with_output(KEY, x)[0]
+    assert_close(got, getattr(nn, name)(12).init_with_output(KEY, x)[0])
+
+
+def test_dropout_passes_anything_through_when_it_is_off():
+    value = {"a": None}
+    assert ours.Dropout(0.3).apply({}, value, deterministic=True) is value

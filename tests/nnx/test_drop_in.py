@@ -36,6 +36,36 @@ def test_norms_match_flax(name, options):
         assert_close(got, want, tolerance(x, options))
 
 
+@pytest.mark.parametrize(
+    ("name", "features", "options"),
+    [
+        ("LayerNorm", 48, {"reduction_axes": (2, 3), "feature_axes": (2, 3)}),
+        ("RMSNorm", 48, {"reduction_axes": range(2, 4), "feature_axes": {-1, -2}}),
+        ("LayerNorm", 1, {"reduction_axes": np.array([1, 3]), "feature_axes": ()}),
+        ("BatchNorm", 48, {"axis": (2, 3), "use_running_average": True}),
+    ],
+)
+def test_flat_variables_over_any_axes(name, features, options):
+    options = {"scale_init": nnx.initializers.normal(1.0), **options}
+    got, want = (
+        getattr(library, name)(features, rngs=nnx.Rngs(0), **options)(normal(2, 3, 6, 8))
+        for library in (ours, nnx)
+    )
+    assert_close(got, want, 1e-4)
+
+
+def test_batch_norm_trains_over_two_feature_axes():
+    x, norm = normal(5, 2, 3), ours.BatchNorm(6, axis=(1, 2), momentum=0.0, rngs=nnx.Rngs(0))
+    norm(x)
+    assert_close(norm.mean[...], x.mean(0).ravel())
+
+
+@pytest.mark.parametrize("value", [None, {"a": 1}, [1.0, 2.0]])
+def test_dropout_passes_anything_through_when_it_is_off(value):
+    assert ours.Dropout(0.3, deterministic=True)(value) is value
+    assert ours.Dropout(0.0)(value) is value
+
+
 def test_fast_variance_restores_flaxs_formula():
     x = jnp.array([1.0, 1, 3, 3]) + 10_000
     flax = nnx.LayerNorm(4, rngs=nnx.Rngs(0))(x)

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.sharding import PartitionSpec
 
 import jaxreg
+from jaxreg._xla import cpu_convolution
 from jaxreg._xla.convolution import with_fast_convolutions
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, lowered_on, needs_four_devices, normal
 
 NHWC = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about XLA:CPU")
@@ -23,7 +25,6 @@ CASES = {
     "1-D": ((2, 4, 9), (6, 4, 3), {}),
     "NCHW": ((2, 4, 5, 6), (6, 4, 3, 2), {}),
     "3-D": ((2, 2, 4, 4, 3), (3, 2, 2, 2, 2), {}),
-    "summed in pieces": ((16, 32, 32, 2), (3, 3, 2, 16), NHWC),
 }
 
 
@@ -34,11 +35,13 @@ def convolve(x, w, **options):
 
 
 def layouts(fn, *args):
-    return set(re.findall(r"dim_labels=([\w>-]+)", jax.jit(fn).lower(*args).compile().as_text()))
+    text = lowered_on("xla", fn, *args).compile().as_text()
+    return set(re.findall(r"dim_labels=([\w>-]+)", text))
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_derivatives_are_unchanged(case):
+def test_values_and_derivatives_are_unchanged(case, monkeypatch):
+    monkeypatch.setenv("JAXREG_CPU", "xla")  # tests/kernels has the native convolutions.
     x_shape, w_shape, options = CASES[case]
     x, w = normal(*x_shape), normal(*w_shape) / 4
 
@@ -89,6 +92,39 @@ def test_any_branch_gets_the_fast_layout(name):
     assert layouts(gradient, X, W, True) == {"b01f_01io->b01f"}
     expected = jax.grad(lambda x, w: ((x + BRANCHES[name](x, w)) ** 2).sum(), (0, 1))(X, W)
     assert_close(jax.jit(gradient)(X, W, True), expected, 1e-3)
+
+
+@on_cpu
+def test_a_weight_gradient_summed_in_pieces(monkeypatch):
+    monkeypatch.setattr(cpu_convolution, "_USE_PIECES", True)
+    x, w = normal(16, 32, 32, 2), normal(3, 3, 2, 16) / 4
+
+    def gradient(wrap):
+        return jax.grad(lambda w: jnp.sin(wrap(lambda: plain(x, w))).mean())
+
+    lowered = lowered_on("xla", gradient(with_fast_convolutions), w)
+    assert "stablehlo.while" in lowered.as_text()
+    assert_close(lowered.compile()(w), gradient(lambda fn: fn())(w))
+
+
+@needs_four_devices
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("groups", [2, 4])
+def test_grouped_on_an_explicit_mesh(groups, deterministic):
+    def loss(w, x, residual):
+        return (
+            residual(lambda x: convolve(x, w, feature_group_count=groups, **NHWC), x) ** 2
+        ).mean()
+
+    def gated(branch, x):
+        options = {"rate": 1e-6, "mode": "batch", "deterministic": deterministic}
+        return jaxreg.residual(jax.random.key(0), branch, x, **options)
+
+    x, w = normal(8, 5, 5, 4), W[:, :, : 4 // groups]
+    want = jax.grad(loss, (0, 1))(w, x, lambda branch, x: x + branch(x))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        w, x = jax.device_put((w, x), (PartitionSpec(), PartitionSpec("data")))
+        assert_close(jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)(w, x, gated), want)
 
 
 @on_cpu

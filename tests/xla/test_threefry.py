@@ -1,22 +1,27 @@
 import contextlib
+import functools
 
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxreg
-from tests.helpers import KEY, normal
+import jaxreg.linen
+import jaxreg.nnx
+from tests.helpers import KEY, lowered_on, normal
 
 
 def assert_same_as_flax(key, x, rate, dims=()):
-    ours = jax.jit(
-        lambda key, x: jaxreg.dropout(key, x, rate=rate, deterministic=False, broadcast_dims=dims)
-    )
+    ours = functools.partial(jaxreg.dropout, rate=rate, deterministic=False, broadcast_dims=dims)
     flax = jax.jit(lambda key, x: nn.Dropout(rate, dims).apply({}, x, False, key))
-    np.testing.assert_array_equal(ours(key, x), flax(key, x))
+    for path in ("auto", "xla"):
+        np.testing.assert_array_equal(
+            lowered_on(path, ours, key, x).compile()(key, x), flax(key, x)
+        )
 
 
 @given(
@@ -44,10 +49,26 @@ def test_equals_flax_under_every_setting(context, key):
         assert_same_as_flax(key, normal(300, 1001), 0.1)
 
 
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("rate", [np.float32(0.1), np.float16(0.1)], ids=repr)
+def test_a_numpy_rate_gives_flaxs_mask(rate, x64):
+    x = normal(40, 50)
+    with jax.enable_x64(x64):
+        assert_same_as_flax(KEY, x, rate)
+        for ours, flax in (
+            (jaxreg.linen.Dropout(rate).apply, nn.Dropout(rate).apply),
+            (
+                lambda _, x, flag, key: jaxreg.nnx.Dropout(rate)(x, rngs=key),
+                lambda _, x, flag, key: nnx.Dropout(rate)(x, rngs=key),
+            ),
+        ):
+            np.testing.assert_array_equal(ours({}, x, False, KEY), flax({}, x, False, KEY))
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="about XLA:CPU")
 def test_only_jaxs_own_mask_has_a_loop():
     def loops(fn):
-        return "stablehlo.while" in jax.jit(fn).lower(KEY).as_text()
+        return "stablehlo.while" in lowered_on("xla", fn, KEY).as_text()
 
     assert loops(lambda key: jax.random.bernoulli(key, 0.9, (64,)))
     assert not loops(lambda key: jaxreg.dropout(key, normal(64), rate=0.1, deterministic=False))

@@ -1,0 +1,58 @@
+"""Runs a norm's formula, through the primitive that has a kernel if its axes and options suit."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg._functional.moments import Formula
+from jaxreg._kernels import library
+from jaxreg._kernels import norm as kernel
+
+
+def normalize(
+    formula: Formula,
+    features: tuple[int, ...],
+    x: jax.Array,
+    scale: Any,
+    bias: Any,
+    *,
+    returns_stats: bool = False,
+) -> Any:
+    """`formula(x, scale, bias)`, of which only the output is wanted unless `returns_stats`."""
+    layout = _layout(formula, features, x.shape) if _is_plain(formula, x) else None
+    if layout is None or (returns_stats and layout[0][1] == 1):
+        return formula(x, scale, bias)
+    shape, groups = layout
+    norm = kernel.Norm(formula, shape, groups, formula.epsilon, formula.centre, returns_stats)
+    return kernel.apply(norm, x, scale, bias)
+
+
+def _is_plain(formula: Formula, x: jax.Array) -> bool:
+    return (
+        formula.mask is None
+        and formula.axis_name is None
+        and not formula.use_fast_variance
+        and isinstance(formula.epsilon, int | float)
+        and {x.dtype, jnp.dtype(formula.dtype)} <= set(library.FLOATS)
+        and all(isinstance(size, int) for size in x.shape)
+    )
+
+
+def _layout(formula: Formula, features: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    """`x` as (samples, positions, channels) and the number of groups, or None."""
+    axes, reduced = tuple(range(len(shape))), formula.reduced
+    first_feature, first_reduced = len(shape) - len(features), len(shape) - len(reduced)
+    if not features or features != axes[first_feature:]:
+        return None
+    channels = math.prod(shape[first_feature:])
+    if reduced == axes[:first_feature] and formula.centre:  # batch norm
+        return (1, math.prod(shape[:first_feature]), channels), channels
+    if reduced != axes[first_reduced:] or first_reduced > first_feature:
+        return None
+    positions, groups = math.prod(shape[first_reduced:first_feature]), formula.groups or 1
+    is_rows = positions == groups == 1
+    if is_rows or (formula.centre and positions > 1):
+        return (math.prod(shape[:first_reduced]), positions, channels), groups
+    return None

@@ -1,0 +1,87 @@
+"""Inputs at the edge of what a norm can do, on the formulas and on the kernels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreg
+from tests.helpers import assert_close, lowered_on, normal
+
+
+def batch_norm(x, *affine, **options):
+    stats = jaxreg.init_batch_stats(x.shape[-1])
+    return jaxreg.batch_norm(x, stats, *affine, use_running_average=False, **options)[0]
+
+
+CENTRED = {
+    "batch": batch_norm,
+    "layer": jaxreg.layer_norm,
+    "group": functools.partial(jaxreg.group_norm, num_groups=2),
+}
+NORMS = {**CENTRED, "rms": jaxreg.rms_norm}
+each_path = pytest.mark.parametrize("path", ["auto", "off"])
+
+
+@each_path
+@pytest.mark.parametrize("name", CENTRED)
+@pytest.mark.parametrize("part", [lambda y: y, lambda y: y[..., 0]], ids=["whole", "sliced"])
+def test_equal_values_give_the_bias(name, part, path):
+    for shape in ((8, 14), (7, 33, 14)):
+        norm = lowered_on(
+            path, lambda x: part(CENTRED[name](x, 2.0, 3.0)), jnp.zeros(shape)
+        ).compile()
+        for value in (1e4 / 3, 1e8 / 3, -7e12 / 9, 2.0**30 - 64):
+            np.testing.assert_array_equal(norm(jnp.full(shape, value, jnp.float32)), 3)
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("padding", [np.nan, np.inf, -3e38])
+def test_padding_reaches_no_gradient(name, padding):
+    mask = (np.arange(24) % 5 != 3).reshape(2, 3, 4)
+
+    @jax.jit
+    def gradients(fill):
+        def loss(x, scale):
+            return (
+                jnp.where(mask, NORMS[name](x, scale, mask=mask), 0) * normal(2, 3, 4, seed=1)
+            ).sum()
+
+        return jax.grad(loss, (0, 1))(jnp.where(mask, normal(2, 3, 4) / 10, fill), normal(4))
+
+    assert_close(gradients(padding), gradients(0.0))
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_masked_entries_stay_finite_in_float16(name):
+    x = jnp.full((2, 3, 4), 66, jnp.float16)
+    assert jnp.isfinite(NORMS[name](x, mask=jnp.zeros(4, bool))).all()
+
+
+@each_path
+@pytest.mark.parametrize("name", NORMS)
+def test_values_whose_squares_overflow_give_nan(name, path):
+    signs = jnp.array([[[-1.0, -1, 1, 1], [1, 1, -1, -1]]])
+    norm = lowered_on(path, NORMS[name], signs).compile()
+    assert_close(norm(1e18 * signs), signs)
+    assert jnp.isnan(norm(1e20 * signs)).all()
+
+
+@pytest.mark.parametrize("use_fast_variance", [False, True])
+def test_the_third_derivative_at_zero_variance(use_fast_variance):
+    def first(t):  # t / sqrt(t² + 1) = t - t³/2 + ...
+        x = 5 + t * jnp.array([1.0, -1.0])
+        return jaxreg.layer_norm(x, epsilon=1.0, use_fast_variance=use_fast_variance)[0]
+
+    assert_close(jax.jit(jax.grad(jax.grad(jax.grad(first))))(0.0), -3)
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_empty_inputs(name, shape):
+    if name == "batch" and not shape[-1]:
+        pytest.skip("init_batch_stats needs a feature")
+    y, pullback = jax.vjp(NORMS[name], jnp.zeros(shape), jnp.ones(shape[-1]))
+    assert_close((y, pullback(y)), (np.zeros(shape), (np.zeros(shape), np.zeros(shape[-1]))))
