@@ -11,60 +11,90 @@ import jaxreg
 from benchmarks import _timing
 from benchmarks._branches import normal
 
-_RATE = 0.1
-_SHAPES = {"dropout": (64, 256, 192), "batch norm": (64, 32, 32, 16), "layer norm": (64, 197, 192)}
+_RATE, _GROUPS = 0.1, 8
+_TOKENS = [(64, 1024, 16), (64, 512, 64), (64, 197, 192), (16, 256, 768), (4, 128, 4096)]
+_IMAGES = [(64, 32, 32, 16), (32, 28, 28, 64), (32, 14, 14, 256), (32, 7, 7, 1024), (8, 7, 7, 4096)]
+_SHAPES = {"layer": _TOKENS, "rms": _TOKENS, "batch": _IMAGES, "group": _IMAGES}
 
 
-def _implementations(name: str, features: int) -> dict[str, Any]:
+def _implementations(name: str, features: int) -> tuple[Any, Any]:
+    """Flax's and jaxreg's, each as `fn(key, x, *affine)`."""
     stats = jaxreg.init_batch_stats(features)
 
-    def flax(module: nn.Module, key: Any, x: Any, scale: Any, bias: Any) -> Any:
-        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": stats._asdict()}
+    def flax(module: nn.Module, key: Any, x: Any, *affine: Any) -> Any:
+        params = dict(zip(("scale", "bias"), affine, strict=False))
+        variables = {"params": params, "batch_stats": stats._asdict()}
         return module.apply(variables, x, mutable="batch_stats")[0]
 
-    return {
-        "dropout": {
-            "Flax": lambda key, x: nn.Dropout(_RATE).apply({}, x, False, key),
-            "jaxreg": functools.partial(jaxreg.dropout, rate=_RATE, deterministic=False),
-        },
-        "batch norm": {
-            "Flax": functools.partial(flax, nn.BatchNorm(False)),
-            "jaxreg": lambda key, x, *affine: jaxreg.batch_norm(
-                x, stats, *affine, use_running_average=False
-            )[0],
-        },
-        "layer norm": {
-            "Flax": functools.partial(flax, nn.LayerNorm()),
-            "jaxreg": lambda key, *arrays: jaxreg.layer_norm(*arrays),
-        },
+    def batch_norm(x: Any, *affine: Any) -> Any:
+        return jaxreg.batch_norm(x, stats, *affine, use_running_average=False)[0]
+
+    if name == "dropout":
+        return (
+            lambda key, x: nn.Dropout(_RATE).apply({}, x, False, key),
+            functools.partial(jaxreg.dropout, rate=_RATE, deterministic=False),
+        )
+    module, ours = {
+        "batch": (nn.BatchNorm(False), batch_norm),
+        "layer": (nn.LayerNorm(), jaxreg.layer_norm),
+        "rms": (nn.RMSNorm(), jaxreg.rms_norm),
+        "group": (nn.GroupNorm(_GROUPS), functools.partial(jaxreg.group_norm, num_groups=_GROUPS)),
     }[name]
+    return functools.partial(flax, module), lambda key, *arrays: ours(*arrays)
 
 
-def _both_ways(fn: Any, key: Any, cotangent: Any, *arrays: Any) -> Any:
-    y, pullback = jax.vjp(functools.partial(fn, key), *arrays)
+def both_ways(fn: Any, cotangent: Any, *arrays: Any) -> Any:
+    y, pullback = jax.vjp(fn, *arrays)
     return y, *pullback(cotangent)
 
 
-def race(name: str, options: Any) -> dict[str, Any]:
-    shape = (2, *_SHAPES[name][1:]) if options.quick else _SHAPES[name]
+def _contenders(name: str, shape: tuple[int, ...]) -> dict[str, _timing.Contender]:
     x, affine = normal(*shape), normal(shape[-1])
-    arrays, cotangent = ((x,) if name == "dropout" else (x, 1 + affine / 10, affine)), x[::-1] + 1
-    call = functools.partial(_called, jax.random.key(0), cotangent, arrays)
-    contenders = {who: call(fn) for who, fn in _implementations(name, shape[-1]).items()}
+    arrays = (x, 1 + affine / 10, affine)[: {"dropout": 1, "rms": 2}.get(name, 3)]
+    cotangent = x[::-1] + 1
+
+    def called(fn: Any, arrays: Any = arrays) -> _timing.Contender:
+        return _timing.called(
+            lambda key, *args: both_ways(functools.partial(fn, key), *args),
+            jax.random.key(0),
+            cotangent,
+            *arrays,
+        )
+
+    flax, ours = _implementations(name, shape[-1])
+    contenders = {"Flax": called(flax), "jaxreg": called(ours)}
+    if _timing.has_kernels():
+        with _timing.cpu_path("xla"):
+            contenders["jaxreg, no kernels"] = called(ours)
     outputs = {who: contender.run() for who, contender in contenders.items()}
     if _timing.has_torch():
-        from benchmarks._torch_peers import operation
+        from benchmarks._torch_peers import layer
 
-        contenders["PyTorch"] = operation(name, arrays, cotangent, _RATE)
-        outputs["PyTorch"] = [value.cpu().numpy() for value in contenders["PyTorch"].run()]
+        peers = layer(name, arrays, cotangent, rate=_RATE, groups=_GROUPS)
+        theirs = {who: [v.cpu().numpy() for v in peer.run()] for who, peer in peers.items()}
+        contenders |= peers
         if name == "dropout":  # Its generator differs, so only the statistics can agree.
-            summary = {who: (np.mean(y == 0), np.std(y)) for who, (y, _) in outputs.items()}
+            summary = {
+                who: (np.mean(y == 0), np.std(y)) for who, (y, _) in (outputs | theirs).items()
+            }
             _timing.check_agreement(summary, 0.05)
-            del outputs["PyTorch"]
+        else:
+            outputs |= theirs
     _timing.check_agreement(outputs, 1e-3)
-    contenders["copy"] = call(lambda key, x, *_: 2 * x)
-    return _timing.measure(f"{name}, input {shape}", contenders, "Flax", 3 * options.rounds, 5)
+    return contenders | {"copy": called(lambda key, x: 2 * x, arrays[:1])}
 
 
-def _called(key: Any, cotangent: Any, arrays: Any, fn: Any) -> _timing.Contender:
-    return _timing.called(functools.partial(_both_ways, fn), key, cotangent, *arrays)
+def dropout(options: Any) -> dict[str, Any]:
+    shape = (2 if options.quick else 64, 256, 192)
+    contenders = _contenders("dropout", shape)
+    return _timing.measure(f"Dropout, input {shape}", contenders, "Flax", 2 * options.rounds, 5)
+
+
+def norms(options: Any) -> list[dict[str, Any]]:
+    rows = []
+    for name, shapes in _SHAPES.items():
+        for shape in [(2, *shapes[0][1:])] if options.quick else shapes:
+            times = _timing.race(_contenders(name, shape), options.rounds, 5)
+            rows.append({"case": f"{name} {shape}", **_timing.against(times, "jaxreg")})
+    _timing.print_ratios("Norms", rows)
+    return rows

@@ -1,15 +1,17 @@
 """Interleaved timing, and reports of it."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import json
 import os
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import flax
 import jax
@@ -18,7 +20,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+import jaxreg
+
 console = Console(markup=False, highlight=False, width=120)
+# PyTorch's threads spin for a while after its last call, and would slow the next contender.
+_SETTLE_SECONDS = 0.01
 
 
 @dataclasses.dataclass
@@ -34,6 +40,19 @@ def compiled(jitted: Any, *args: Any) -> tuple[Any, dict[str, Any]]:
     executable = jitted.lower(*args).compile()
     seconds, memory = time.perf_counter() - start, executable.memory_analysis()
     return executable, {"compile_seconds": seconds, "temp_mb": memory.temp_size_in_bytes / 1e6}
+
+
+@contextlib.contextmanager
+def cpu_path(path: str) -> Iterator[None]:
+    """What is compiled inside takes that path on a CPU, and keeps it when it runs later."""
+    with mock.patch.dict(os.environ, JAXREG_CPU=path):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def has_kernels() -> bool:
+    return jax.default_backend() == "cpu" and jaxreg.cpu_path() not in ("xla", "off")
 
 
 def called(fn: Callable[..., Any], *args: Any) -> Contender:
@@ -59,6 +78,7 @@ def race(contenders: dict[str, Contender], rounds: int, repeats: int = 1) -> dic
     shuffle = random.Random(0)
     for _ in range(rounds + 1):
         for name in shuffle.sample(list(contenders), len(contenders)):
+            time.sleep(_SETTLE_SECONDS)
             start = time.perf_counter()
             for _ in range(repeats):
                 jax.block_until_ready(contenders[name].run())
@@ -119,6 +139,25 @@ def measure(
     return {"baseline": best, "rounds": rounds, "contenders": rows}
 
 
+def against(times: dict[str, np.ndarray], ours: str) -> dict[str, Any]:
+    """Our time, and its ratio to each other's. PyTorch counts once, in its fastest form."""
+    ratios = {}
+    for name in sorted(times, key=lambda name: np.median(times[name])):
+        label = "PyTorch" if name.startswith("PyTorch") else name
+        if name != ours and label not in ratios:
+            ratios[label] = quartiles(times[ours] / times[name])
+    return {"ms": 1e3 * float(np.median(times[ours])), "ratios": dict(sorted(ratios.items()))}
+
+
+def print_ratios(title: str, rows: list[dict[str, Any]]) -> None:
+    """Prints results of `against`, each with its `case`, and their geometric means."""
+    names = list(rows[0]["ratios"])
+    medians = [[row["ratios"][name]["median"] for name in names] for row in rows]
+    cells = [(r["case"], f"{r['ms']:.3g}", *map(spread, r["ratios"].values())) for r in rows]
+    cells.append(("geometric mean", "", *(f"{m:.2f}" for m in np.exp(np.log(medians).mean(0)))))
+    print_table(f"{title}: jaxreg's time against each other's", ("", "ms", *names), cells)
+
+
 def check_agreement(results: dict[str, Any], tolerance: float) -> None:
     """Stops the benchmark unless every contender's arrays equal the first's."""
     first, *others = results
@@ -129,11 +168,10 @@ def check_agreement(results: dict[str, Any], tolerance: float) -> None:
             )
             if not error <= tolerance:
                 raise SystemExit(f"{name} differs from {first} by {error:.2g}.")
-    console.print(f"{len(results)} contenders agree within {tolerance:g}.")
 
 
 def has_torch() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("torch", "torchvision"))
+    return importlib.util.find_spec("torch") is not None
 
 
 def main(name: str, sections: dict[str, Callable[[Any], Any]]) -> tuple[dict[str, Any], Path]:
@@ -148,7 +186,7 @@ def main(name: str, sections: dict[str, Callable[[Any], Any]]) -> tuple[dict[str
         parser.error(f"unknown section {unknown.pop()}")
     machine = (
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} host cores, "
-        f"JAX {jax.__version__}, Flax {flax.__version__}"
+        f"JAX {jax.__version__}, Flax {flax.__version__}, CPU path {jaxreg.cpu_path()}"
     )
     console.print(machine)
     options.out.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import torch
 from torch.nn import functional as F
-from torchvision.ops import stochastic_depth
 
 from benchmarks._timing import Contender
 
@@ -85,7 +84,7 @@ def transformer(weights: Any, stats: Any, x: torch.Tensor, add: Callable[..., An
 
 
 class Peer:
-    """`style` is "masked" (torchvision's op), "if" (Python skips), or "compiled" (masked)."""
+    """`style` is "masked" (times a random factor), "if" (Python skips), or "compiled" (masked)."""
 
     def __init__(
         self, name: str, weights: Any, stats: Any, batch: Any, rates: Any, style: str
@@ -106,7 +105,9 @@ class Peer:
                     shortcut.add(branch(*args), alpha=1 / (1 - rate)) if gates[index] else shortcut
                 )
             if gates is None:
-                return shortcut + stochastic_depth(branch(*args), rate, "batch")
+                return shortcut + (torch.rand((), device=DEVICE) >= rate) / (1 - rate) * branch(
+                    *args
+                )
             return shortcut + float(gates[index]) / (1 - rate) * branch(*args)
 
         return F.cross_entropy(self.forward(self.weights, self.stats, self.x, add), self.y)
@@ -132,20 +133,51 @@ class Peer:
         return Contender(run)
 
 
-def operation(name: str, arrays: Any, cotangent: Any, rate: float) -> Contender:
-    """Forward and backward of one layer. It returns the output and the gradients."""
-    inputs, cotangent = [tensor(array, grad=True) for array in arrays], tensor(cotangent)
-    mean, var = torch.zeros_like(inputs[-1]), torch.ones_like(inputs[-1])
-    fn = {
-        "dropout": lambda x: F.dropout(x, rate),
-        "batch norm": lambda x, scale, bias: F.batch_norm(
-            x.permute(0, 3, 1, 2), mean, var, scale, bias, training=True
-        ).permute(0, 2, 3, 1),
-        "layer norm": lambda x, scale, bias: _layer_norm({"scale": scale, "bias": bias}, x),
-    }[name]
-
+def _both_ways(fn: Callable[..., Any], inputs: list[Any], cotangent: Any, back: Any) -> Contender:
     def run() -> Any:
         y = fn(*inputs)
-        return finish((y.detach(), *torch.autograd.grad(y, inputs, cotangent)))
+        results = finish((y.detach(), *torch.autograd.grad(y, inputs, cotangent)))
+        return [back(value) for value in results]
 
     return Contender(run)
+
+
+def layer(name: str, arrays: Any, cotangent: Any, *, rate: float, groups: int) -> dict[str, Any]:
+    """Forward and backward of one layer, in each memory layout. Results are in JAX's axis order."""
+    mean, var = (torch.zeros(arrays[0].shape[-1], device=DEVICE) for _ in range(2))
+    fn = {
+        "dropout": lambda x: F.dropout(x, rate),
+        "batch": lambda x, *affine: F.batch_norm(x, mean, var, *affine, training=True),
+        "group": lambda x, *affine: F.group_norm(x, groups, *affine, 1e-6),
+        "layer": lambda x, *affine: F.layer_norm(x, x.shape[-1:], *affine, 1e-6),
+        "rms": lambda x, scale: F.rms_norm(x, x.shape[-1:], scale, 1e-6),
+    }[name]
+
+    def in_layout(layout: Any) -> Contender:
+        def image(array: Any) -> torch.Tensor:
+            value = tensor(array)
+            if value.ndim == 4:
+                value = value.permute(0, 3, 1, 2).contiguous(memory_format=layout)
+            return value
+
+        inputs = [image(array).requires_grad_() for array in arrays]
+        return _both_ways(
+            fn, inputs, image(cotangent), lambda v: v.permute(0, 2, 3, 1) if v.ndim == 4 else v
+        )
+
+    contenders = {"PyTorch": in_layout(torch.channels_last)}
+    if arrays[0].ndim == 4:
+        contenders["PyTorch, channels first"] = in_layout(torch.contiguous_format)
+    return contenders
+
+
+def convolution(x: Any, w: Any, cotangent: Any, stride: int) -> Contender:
+    """Forward and both gradients, channels last. Results are in PyTorch's axis order."""
+    w = tensor(w).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    x, cotangent = (tensor(array).permute(0, 3, 1, 2) for array in (x, cotangent))
+    return _both_ways(
+        lambda x, w: F.conv2d(x, w, stride=stride, padding=w.shape[-1] // 2),
+        [x.requires_grad_(), w.requires_grad_()],
+        cotangent,
+        lambda value: value,
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import _layers, _timing
+from benchmarks import _timing
 from benchmarks._break_even import break_even
 from benchmarks._networks import LEARNING_RATE, Workload
 from benchmarks._timing import Contender
@@ -85,11 +85,9 @@ def compile_time(options: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    layers = ("dropout", "batch norm", "layer norm")
     _timing.main(
         "peers",
         {
-            **{name.replace(" ", "-"): functools.partial(_layers.race, name) for name in layers},
             "break-even": break_even,
             "transformer": transformer,
             "compile": compile_time,
