@@ -1,12 +1,14 @@
-"""A short form of each example. tests/peers runs the two pretrained models."""
+"""A short form of each example. tests/peers runs the pretrained image models."""
 
 import re
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from examples import exact_ensemble, forecasting, layer_pruning, linen_retrofit
-from tests.helpers import ROOT, finish, start
+from examples import exact_ensemble, forecasting, layer_pruning, linen_retrofit, pretrained_gpt2
+from tests.helpers import ROOT, finish, normal, start
 
 
 def numbers(line):
@@ -40,6 +42,36 @@ def test_forecasting(capsys):
     forecasting.main(depth=1, epochs=1, seeds=2)
     naive, linear, constant, stochastic, _ = map(numbers, capsys.readouterr().out.splitlines()[1:])
     assert linear < naive and max(constant[0], stochastic[0]) < np.mean(splits["test"][1] ** 2)
+
+
+def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():
+    shapes = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 32)}
+    shapes |= {"mlp.c_proj": (32, 8), "ln_1": (8,), "ln_2": (8,)}
+    shapes = {f"h.{i}.{name}": shape for i in range(3) for name, shape in shapes.items()}
+    weights = {}
+    for seed, (name, shape) in enumerate(
+        {**shapes, "wte": (50, 8), "wpe": (9, 8), "ln_f": (8,)}.items()
+    ):
+        weights[f"{name}.weight"] = normal(*shape, seed=seed)
+        weights[f"{name}.bias"] = np.zeros(shape[-1], np.float32)
+    gating = {"rates": [0, 0.5, 0.5], "mode": "fixed-depth", "rngs": nnx.Rngs(0)}
+    model, ids = pretrained_gpt2.GPT2(weights, depth=3, heads=2, **gating), np.array([[3, 1, 4]])
+    loss = jax.jit(lambda m: pretrained_gpt2.next_token_loss(nnx.view(m, deterministic=True), ids))
+    before = loss(model)
+    pretrained_gpt2.fine_tune(model, np.stack([ids] * 20))
+    assert loss(model) < before
+    model.eval()
+    new = pretrained_gpt2.generate(model, ids, 6, (0, 2))
+    logits = jax.jit(lambda m: m(np.concatenate([ids, new], 1), layers=[0, 2]))(model)
+    assert (logits.argmax(-1)[:, 2:-1] == new).all() and len(np.unique(new)) > 1
+
+
+@pytest.mark.peers
+def test_published_gpt2(capsys):
+    pretrained_gpt2.main("distilbert/distilgpt2", steps=4, length=32)
+    lines = capsys.readouterr().out.splitlines()
+    assert float(lines[0].split()[-1].rstrip(".")) < 1e-3
+    assert numbers(lines[4])[1] < numbers(lines[1])[1]
 
 
 def test_the_skip_benchmark_proves_and_times(tmp_path):

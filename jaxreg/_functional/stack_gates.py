@@ -34,11 +34,13 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
     """
     key, units = checks.key(key), rate_units(checked_rates(rates))
     bits = jax.random.bits(key, (len(units) + 1,), jnp.uint32)
-    # Without the shuffle, a uniform rate of 0.5 would have only two patterns.
-    order = jnp.argsort(bits[1:])
-    shuffled = jnp.asarray(units, jnp.uint32)[order]
-    steps_up = (bits[0] + jnp.cumsum(shuffled, dtype=jnp.uint32)) % _ONE < shuffled
-    return jnp.zeros_like(steps_up).at[order].set(~steps_up, unique_indices=True)
+    units, index = jnp.asarray(units, jnp.uint32), jnp.arange(len(units))
+    # Without the shuffle, a uniform rate of 0.5 would have only two patterns. Comparing every pair
+    # is cheap at any real depth, and compiles much faster than a sort.
+    rank, own = bits[None, 1:], bits[1:, None]
+    so_far = (rank < own) | ((rank == own) & (index[None] <= index[:, None]))
+    cumsum = jnp.where(so_far, units[None], 0).sum(1, dtype=jnp.uint32)
+    return (bits[0] + cumsum) % _ONE >= units
 
 
 def layer_keys(key: Any, depth: int) -> jax.Array:

@@ -24,7 +24,7 @@ class Slots:
         self._slot = xp.where(
             gates, kept_so_far - 1, gates.sum() + xp.arange(len(gates)) - kept_so_far
         )
-        self._layer = xp.argsort(self._slot)[:count]
+        self._layer = (self._slot[None] == xp.arange(count)[:, None]).argmax(1)
         self._filled = xp.arange(count) < gates.sum()
 
     def scan(self, step: Callable[..., Any], x: Any, stacked: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Exact results over all patterns of independent gates."""
+"""Exact results over all patterns of gates."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,16 @@ from jax import lax
 from numpy.typing import ArrayLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.stack_checks import StackMode
+from jaxreg._functional.stack_gates import mean_depth
 
 MAX_DEPTH = 20
+# Fixed depth is averaged over every order of the layers.
+MAX_FIXED_DEPTH = 8
 
 
-def _checked(rates: Any) -> np.ndarray:
+def _checked(rates: Any, mode: StackMode) -> np.ndarray:
+    checks.choice("mode", mode, StackMode)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(rates)):
         raise TypeError("rates is traced, but must be concrete. Close over it, or make it static.")
     rates = np.asarray(rates, np.float64)
@@ -23,8 +29,13 @@ def _checked(rates: Any) -> np.ndarray:
     return rates
 
 
-def enumerate_gates(rates: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def enumerate_gates(
+    rates: ArrayLike, *, mode: StackMode = "batch"
+) -> tuple[np.ndarray, np.ndarray]:
     """Every pattern of `L = len(rates)` gates, for `L` up to 20, with its probability.
+
+    The gates are independent, or with `mode="fixed-depth"` those of `sample_layers`, for `L` up
+    to 8.
 
     Returns:
       Booleans of shape `(2**L, L)`, counting up in binary from all dropped to all kept, and
@@ -34,32 +45,47 @@ def enumerate_gates(rates: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
       >>> enumerate_gates([0.2, 0.5])[1].tolist()
       [0.1, 0.1, 0.4, 0.4]
     """
-    rates = _checked(rates)
-    if len(rates) > MAX_DEPTH:
+    rates = _checked(rates, mode)
+    if len(rates) > (limit := MAX_FIXED_DEPTH if mode == "fixed-depth" else MAX_DEPTH):
         raise ValueError(
             f"rates has {len(rates)} blocks, which is 2**{len(rates)} patterns. Enumeration stops "
-            f"at {MAX_DEPTH} blocks. Sample with monte_carlo instead."
+            f"at {limit} blocks. Sample with monte_carlo instead."
         )
     numbers = np.arange(2 ** len(rates))
     gates, probabilities = np.empty((len(numbers), len(rates)), bool), np.ones(len(numbers))
     for block, rate in enumerate(rates):
         gates[:, block] = numbers >> (len(rates) - 1 - block) & 1
         probabilities *= np.where(gates[:, block], 1 - rate, rate)
-    return gates, probabilities
+    return gates, _fixed_depth_probabilities(rates) if mode == "fixed-depth" else probabilities
 
 
-def expectation(fn: Callable[[jax.Array], Any], rates: ArrayLike) -> Any:
+def _fixed_depth_probabilities(rates: np.ndarray) -> np.ndarray:
+    """In each order of the layers, the pattern changes only where `u + cumsum(rates)` is whole."""
+    orders = np.array(list(itertools.permutations(range(len(rates)))), int)
+    sums = np.pad(rates[orders].cumsum(1), ((0, 0), (1, 0)))
+    edges = np.sort(-sums % 1, axis=1)
+    widths = np.diff(edges, append=1)
+    kept = np.diff(np.floor((edges + widths / 2)[:, :, None] + sums[:, None])) == 0
+    numbers = (kept * 2 ** (len(rates) - 1 - orders[:, None])).sum(-1)
+    # A sliver between two edges is only the rounding of their sums.
+    widths = np.where(widths > len(rates) * 2.0**-24, widths, 0)
+    return np.bincount(numbers.ravel(), widths.ravel(), 2 ** len(rates)) / widths.sum()
+
+
+def expectation(
+    fn: Callable[[jax.Array], Any], rates: ArrayLike, *, mode: StackMode = "batch"
+) -> Any:
     """The exact mean of `fn(gates)` over all patterns, for up to 20 gates.
 
     `fn` maps a boolean vector to a pytree of arrays, and must be jittable. Patterns run one at a
     time, so memory does not grow with their number and dropped branches are skipped. Patterns of
-    probability zero are not run.
+    probability zero are not run. `mode` is as in `enumerate_gates`.
 
     Example:
       >>> round(float(expectation(lambda gates: gates.sum(), [0.2, 0.5])), 6)
       1.3
     """
-    gates, probabilities = enumerate_gates(rates)
+    gates, probabilities = enumerate_gates(rates, mode=mode)
     possible = probabilities > 0
     fn = jax.jit(fn)
     zeros = jax.tree.map(
@@ -87,14 +113,18 @@ def expectation(fn: Callable[[jax.Array], Any], rates: ArrayLike) -> Any:
     return lax.scan(add, (zeros, zeros), (gates[possible], probabilities[possible]))[0][0]
 
 
-def depth_distribution(rates: ArrayLike) -> np.ndarray:
+def depth_distribution(rates: ArrayLike, *, mode: StackMode = "batch") -> np.ndarray:
     """The probability that exactly `0, 1, ..., L` branches are active, in float64.
+
+    The gates are independent, or with `mode="fixed-depth"` those of `sample_layers`.
 
     Example:
       >>> depth_distribution([0.2, 0.5]).tolist()
       [0.1, 0.5, 0.4]
     """
-    distribution = np.ones(1)
-    for rate in _checked(rates):
+    rates, distribution = _checked(rates, mode), np.ones(1)
+    if mode == "fixed-depth":
+        return np.maximum(0, 1 - abs(np.arange(len(rates) + 1) - mean_depth(rates)))
+    for rate in rates:
         distribution = np.convolve(distribution, [rate, 1 - rate])
     return distribution

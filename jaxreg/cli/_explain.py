@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from rich.console import Console
 import jaxreg
 from jaxreg._functional import checks
 from jaxreg._functional.checks import Scaling, Schedule
+from jaxreg._functional.stack_gates import mean_depth
 from jaxreg.analysis import depth_distribution, enumerate_gates
 from jaxreg.cli._console import UsageError, make_console, parse, print_table
 from jaxreg.cli._plots import save_plot
 
 _SCALINGS: tuple[Scaling, ...] = ("original", "inverted")
-_MAX_BRANCHES = 12
+_MAX_BRANCHES = {"batch": 12, "fixed-depth": 8}
 _SHOWN_PATTERNS = 32
 _SHOWN_PROBABILITY = 5e-4
 
@@ -40,8 +41,11 @@ class Flags:
     """If None, huang."""
     rates: tuple[float, ...] = ()
     """The drop rate of each block, in place of the three flags above."""
+    mode: Literal["batch", "fixed-depth"] = "batch"
+    """Independent gates, or a fixed number of the blocks of one stack."""
     branches: tuple[float, ...] = ()
-    """A constant for each block to add, for up to 12 blocks. Every output is then enumerated."""
+    """A constant for each block to add, for up to 12 blocks, or 8 at fixed depth. Every output is
+    then enumerated."""
     start: float = 0.0
     """The input of that chain."""
     threshold: float | None = None
@@ -53,14 +57,14 @@ class Flags:
 def main(argv: Sequence[str]) -> None:
     flags, console = parse(Flags, "explain", argv), make_console()
     rates = _rates(flags)
-    distribution = depth_distribution(rates)
+    distribution = depth_distribution(rates, mode=flags.mode)
     blocks = ((i + 1, f"{rate:.3f}", f"{1 - rate:.3f}") for i, rate in enumerate(rates))
     print_table(console, ("block", "drop rate", "survival"), blocks)
     likely = ((n, f"{p:.4f}") for n, p in enumerate(distribution) if p >= _SHOWN_PROBABILITY)
     print_table(console, ("active blocks", "probability"), likely)
     console.print(
         f"Expected active blocks: {(1 - rates).sum():.6g} of {len(rates)}. "
-        f"Expected saving: {rates.mean():.1%} of the branches' work, if they cost the same."
+        + _saving(rates, flags.mode)
     )
     chain = _enumerate(flags, rates) if flags.branches else None
     if chain:
@@ -69,6 +73,17 @@ def main(argv: Sequence[str]) -> None:
         draw = functools.partial(_draw, rates, distribution, chain)
         panels = 2 + bool(flags.branches) + (flags.threshold is not None)
         save_plot(console, flags.plot, panels, draw)
+
+
+def _saving(rates: np.ndarray, mode: str) -> str:
+    if mode == "batch":
+        return f"Expected saving: {rates.mean():.1%} of the branches' work, if they cost the same."
+    steps = math.ceil(mean := mean_depth(rates))
+    spare = f" In {steps - mean:.1%} of draws the last is masked." if steps > mean else ""
+    return (
+        f"The scan always runs {steps}, which saves {1 - steps / len(rates):.1%} of the blocks' "
+        f"work and activations.{spare}"
+    )
 
 
 def _rates(flags: Flags) -> np.ndarray:
@@ -81,10 +96,11 @@ def _rates(flags: Flags) -> np.ndarray:
         rates = np.array([checks.fraction("--rates", rate) for rate in flags.rates])
     else:
         raise UsageError("--rates replaces --depth, --rate and --schedule. Give one or the other.")
-    if flags.branches and not len(flags.branches) == len(rates) <= _MAX_BRANCHES:
+    most = _MAX_BRANCHES[flags.mode]
+    if flags.branches and not len(flags.branches) == len(rates) <= most:
         raise UsageError(
             f"--branches has {len(flags.branches)} values for {len(rates)} blocks. "
-            f"Give one for each, for up to {_MAX_BRANCHES} blocks."
+            f"Give one for each, for up to {most} blocks."
         )
     if not flags.branches and (flags.start or flags.threshold is not None):
         raise UsageError("--start and --threshold describe a chain. Give --branches too.")
@@ -109,7 +125,9 @@ class _Chain:
 
 
 def _enumerate(flags: Flags, rates: np.ndarray) -> _Chain:
-    gates, probabilities = enumerate_gates(rates)
+    gates, probabilities = enumerate_gates(rates, mode=flags.mode)
+    if flags.mode == "fixed-depth":
+        gates, probabilities = gates[probabilities > 0], probabilities[probabilities > 0]
     outputs = {}
     with jax.enable_x64():
         for scaling in _SCALINGS:

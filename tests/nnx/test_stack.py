@@ -42,14 +42,17 @@ def test_batch_norm_dropout_and_sow_match_a_loop_over_the_layers(mode):
     stack = LayerStack(layers, rates=rates, mode=mode)
     key = next(key for key in keys(20) if sample_layers(key, rates).tolist() == [0, 1, 0])
     chosen = {"gates": [False, True, False]} if mode == "batch" else {"rngs": key}
-    loss = nnx.jit(nnx.value_and_grad(lambda stack: (stack(X, **chosen) ** 2).sum()))
-    got, gradient = loss(stack)
-    want, own = nnx.jit(nnx.value_and_grad(lambda layer: (layer(X, 2.5) ** 2).sum()))(layers[1])
+
+    def run(module, *args, **kwargs):
+        forward = nnx.capture(lambda m: (m(X, *args, **kwargs) ** 2).sum(), nnx.Intermediate)
+        return nnx.jit(nnx.value_and_grad(forward, has_aux=True))(module)
+
+    ((got, sown), gradient), ((want, own_sown), own) = run(stack, **chosen), run(layers[1], 2.5)
     own = jax.tree.map(lambda leaf: jnp.stack([0 * leaf, leaf, 0 * leaf]), own)
     assert_close((got, gradient["blocks"]), (want, own), 1e-4)
     assert_close(stack.blocks.norm.var[...], np.stack([layer.norm.var[...] for layer in layers]))
     assert stack.blocks.dropout.rngs.count[...].tolist() == [0, 1, 0]
-    assert_close(stack.blocks.energy[0], np.array([0, layers[1].energy[0], 0]))
+    assert_close(sown["blocks"]["energy"][0], np.array([0, own_sown["energy"][0], 0]))
 
 
 def test_a_pruned_stack_decodes_with_a_cache():

@@ -1,0 +1,192 @@
+"""GPT-2 in a LayerStack: fine-tuned at fixed depth, then pruned and decoded with a cache.
+
+python examples/pretrained_gpt2.py     (needs huggingface_hub, safetensors and tokenizers)
+
+If transformers and torch are installed, the logits are first compared with theirs.
+"""
+
+import functools
+import importlib.util
+import json
+import pydoc_data.topics
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tyro
+from flax import nnx
+
+import jaxreg
+from jaxreg.nnx import LayerNorm, LayerStack
+from jaxreg.training import from_nnx, init_state, make_train_step
+
+Weights = Mapping[str, Any]
+
+
+def linear(weights: Weights, name: str) -> nnx.Linear:
+    kernel = jnp.asarray(weights[f"{name}.weight"])
+    layer = nnx.Linear(*kernel.shape, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0))
+    layer.bias[...] = jnp.asarray(weights[f"{name}.bias"])
+    return layer
+
+
+def norm(weights: Weights, name: str) -> LayerNorm:
+    scale, bias = (jnp.asarray(weights[f"{name}.{part}"]) for part in ("weight", "bias"))
+    layer = LayerNorm(len(scale), epsilon=1e-5, rngs=nnx.Rngs(0))
+    layer.scale[...], layer.bias[...] = scale, bias
+    return layer
+
+
+class Layer(nnx.Module):
+    def __init__(self, weights: Weights, name: str, heads: int) -> None:
+        self.norm1, self.norm2 = (norm(weights, f"{name}.ln_{i}") for i in (1, 2))
+        self.qkv, self.out, self.up, self.down = (
+            linear(weights, f"{name}.{part}")
+            for part in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+        )
+        self.heads = heads
+
+    def __call__(self, x: jax.Array, scale: jax.Array, positions: jax.Array) -> jax.Array:
+        x = x + scale * self.attend(self.norm1(x), positions)
+        return x + scale * self.down(nnx.gelu(self.up(self.norm2(x))))
+
+    def attend(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        q, k, v = jnp.unstack(self.qkv(x).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
+        if hasattr(self, "cache"):
+            self.cache[...] = self.cache[...].at[:, :, positions].set(jnp.stack([k, v]))
+            k, v = self.cache[...]
+        visible = jnp.arange(k.shape[1]) <= positions[:, None]
+        return self.out(jax.nn.dot_product_attention(q, k, v, mask=visible).reshape(x.shape))
+
+
+class GPT2(nnx.Module):
+    """`weights` is the content of the model's safetensors file. `gating` is for `LayerStack`."""
+
+    def __init__(self, weights: Weights, *, depth: int, heads: int, **gating: Any) -> None:
+        self.tokens = nnx.Param(jnp.asarray(weights["wte.weight"]))
+        self.positions = nnx.Param(jnp.asarray(weights["wpe.weight"]))
+        self.stack = LayerStack([Layer(weights, f"h.{i}", heads) for i in range(depth)], **gating)
+        self.norm = norm(weights, "ln_f")
+
+    def __call__(self, ids: Any, start: Any = 0, layers: Sequence[int] | None = None) -> jax.Array:
+        positions = start + jnp.arange(ids.shape[1])
+        x = self.tokens[...][ids] + self.positions[...][positions]
+        return self.norm(self.stack(x, positions, layers=layers)) @ self.tokens[...].T
+
+
+@functools.partial(jax.jit, static_argnames=("count", "layers"))
+def generate(model: GPT2, prompt: jax.Array, count: int, layers: tuple[int, ...]) -> jax.Array:
+    """The `count` likeliest next tokens, one at a time, from only the named layers."""
+    (batch, length), blocks = prompt.shape, model.stack.blocks
+    shape = (2, batch, length + count, blocks.heads, model.tokens.shape[1] // blocks.heads)
+    blocks.cache = nnx.Cache(jnp.zeros((model.stack.length, *shape)))
+    graphdef, empty, rest = nnx.split(model, nnx.Cache, ...)
+
+    def step(cache: Any, ids: jax.Array, start: Any) -> Any:
+        model = nnx.merge(graphdef, cache, rest, copy=True)
+        chosen = model(ids, start, layers)[:, -1:].argmax(-1)
+        return nnx.state(model, nnx.Cache), chosen
+
+    _, ids = jax.lax.scan(
+        lambda carry, start: (step(*carry, start), carry[1][:, 0]),
+        step(empty, prompt, 0),
+        length + jnp.arange(count),
+    )
+    return ids.T
+
+
+def next_token_loss(model: GPT2, ids: Any, layers: Sequence[int] | None = None) -> jax.Array:
+    logits = model(ids[:, :-1], layers=layers)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+
+
+def fine_tune(model: GPT2, batches: np.ndarray) -> tuple[float, float]:
+    """Trains the stack in place. Returns a step's median seconds and its temporary megabytes."""
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.03))
+    trainable = nnx.All(nnx.Param, nnx.PathContains("stack"))
+    loss_fn, params, model_state = from_nnx(model, next_token_loss, trainable=trainable)
+    state = init_state(jax.random.key(0), params, optimizer, model_state)
+    step, seconds = make_train_step(loss_fn, optimizer).lower(state, batches[0]).compile(), []
+    for batch in batches:
+        start = time.perf_counter()
+        state, _ = jax.block_until_ready(step(state, batch))
+        seconds.append(time.perf_counter() - start)
+    nnx.update(model, state.params, state.model_state)
+    return float(np.median(seconds)), step.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def compare(name: str, model: GPT2, ids: np.ndarray) -> None:
+    import torch
+    import transformers
+
+    with torch.no_grad():
+        want = transformers.GPT2LMHeadModel.from_pretrained(name)(torch.tensor(ids)).logits.numpy()
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(lambda model: model(ids))(nnx.view(model, deterministic=True))
+    error = abs(got - want).max()
+    print(f"Logits up to {abs(want).max():.0f} differ from transformers' by at most {error:.1e}.")
+
+
+def main(
+    name: str = "openai-community/gpt2",
+    text: Path | None = None,
+    prompt: str = "A function definition is",
+    steps: int = 8,
+    batch_size: int = 2,
+    length: int = 128,
+) -> None:
+    """Fine-tunes on the file `text`, or else on Python's own reference manual."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+
+    config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    stored = load_file(hf_hub_download(name, "model.safetensors"))
+    weights = {key.removeprefix("transformer."): value for key, value in stored.items()}
+    depth = config["n_layer"]
+
+    corpus = text.read_text() if text else "".join(pydoc_data.topics.topics.values())
+    ids = np.array(tokenizer.encode(" ".join(corpus.split())).ids)
+    rows = ids[: len(ids) - len(ids) % (length + 1)].reshape(-1, length + 1)
+    if len(rows) < (needed := (steps + 1) * batch_size):
+        raise SystemExit(f"The text has {len(ids)} tokens, but needs {needed * (length + 1)}.")
+    rows = np.random.default_rng(0).permutation(rows)[:needed].reshape(steps + 1, batch_size, -1)
+    held_out, batches = rows[0], rows[1:]
+
+    # A pretrained GPT-2 cannot do without its first and last layers, nor take a scaled branch.
+    rates = np.pad(np.full(depth - 2, depth / 4 / (depth - 2)), 1)
+    gating = {"rates": rates, "scaling": "none", "rngs": nnx.Rngs(0)}
+    build = functools.partial(GPT2, weights, depth=depth, heads=config["n_head"], **gating)
+    model = build(mode="fixed-depth")
+    if all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        compare(name, model, held_out)
+
+    pruned = tuple(np.flatnonzero(jaxreg.sample_layers(jax.random.key(0), rates)).tolist())
+    score = jax.jit(next_token_loss, static_argnums=2)
+
+    def report(when: str) -> None:
+        view = nnx.view(model, deterministic=True)
+        whole, part = (score(view, held_out, layers) for layers in (None, pruned))
+        print(f"Held-out loss {when}: {whole:.2f} with all layers, {part:.2f} with {pruned}.")
+
+    report("before")
+    masked = fine_tune(build(mode="batch", execution="mask"), batches)
+    fixed = fine_tune(model, batches)
+    for label, (seconds, megabytes) in {"masked": masked, "at fixed depth": fixed}.items():
+        print(f"A step {label}: {seconds:.2f} s and {megabytes:.0f} MB of temporary memory.")
+    report(f"after {steps} steps")
+
+    model.eval()
+    for layers in (tuple(range(depth)), pruned):
+        new = generate(model, np.array([tokenizer.encode(prompt).ids]), 20, layers)
+        print(f"{len(layers)} layers: {prompt + tokenizer.decode(new[0].tolist())!r}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
