@@ -15,12 +15,14 @@ from jaxreg._functional import checks, execution, stack_checks, streams
 from jaxreg._functional.arms import pair
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Scaling
+from jaxreg._functional.gates import sample_gate, where_kept
 from jaxreg._functional.scaling import scale_factor
 from jaxreg._functional.shards import agreed_gate, mapped_axes
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg._functional.stack_gates import checked_rates, layer_keys, mean_depth, sample_layers
 from jaxreg._functional.stack_slots import Slots
 from jaxreg._functional.state import Carried
+from jaxreg._xla.gated_scan import gated_scan, suits_gated_scan
 from jaxreg._xla.remat import Remat
 from jaxreg._xla.tracing import is_traced
 
@@ -115,6 +117,9 @@ class _Call:
         stack, depth = self.stack, len(self.rates)
         keys = layer_keys(key, depth) if stack.needs_key else None
         rates = self.rates if is_traced(self.rates) else self.rates.astype(np.float32)
+        if self._skips_whole_batches(gates) and suits_gated_scan((self.x, self.stacked)):
+            # A map, since under vmap some generators would give other gates.
+            return self.in_place(lax.map(self._draw, (keys, rates)) if gates is None else gates)
 
         def step(x: Any, scanned: Any) -> Any:
             own, key, rate, gate = scanned
@@ -138,6 +143,19 @@ class _Call:
 
         return lax.scan(step, self.x, (self.stacked, keys, rates, gates))
 
+    def in_place(self, gates: Any) -> Any:
+        """Batch gates, with nothing written for a dropped layer."""
+
+        def step(x: Any, own: dict[str, Any]) -> Any:
+            arm = execution.trace_arm(lambda: self._kept(own, x))
+            return execution.run_always(arm, self.stack.remat)
+
+        gates = self._agreed(gates)
+        y, changes = gated_scan(gates, step, self.x, self.stacked)
+        for path in filter(self.old.__contains__, changes):
+            changes[path] = where_kept(gates, changes[path], self.old[path])
+        return y, changes
+
     def fixed_depth(self, key: Any, gates: Any) -> Any:
         if gates is not None and gates.ndim != 1:
             raise ValueError(
@@ -153,8 +171,7 @@ class _Call:
             )
         mean, drawn = mean_depth(self.rates), gates is None
         count = math.ceil(mean)
-        gates = sample_layers(key, self.rates) if drawn else gates
-        gates = agreed_gate(gates, mapped_axes(streams.leader(self.x), self.stack.axis_name))
+        gates = self._agreed(sample_layers(key, self.rates) if drawn else gates)
         y, changes = self.by_slots(gates, count, has_spare=count != mean or not drawn)
         return y if drawn else _nan_if(gates.sum() > count, y), changes
 
@@ -162,25 +179,37 @@ class _Call:
         """The scan has `count` steps. With `has_spare`, fewer layers than that may be kept."""
         slots, stack = Slots(gates, count), self.stack
         remat = False if stack.remat == "auto" and not self.training else stack.remat
+        skip = has_spare and stack.execution == "skip"
+        in_place = skip and suits_gated_scan((self.x, self.stacked))
 
         def step(x: Any, read: Callable[[], Any], filled: jax.Array) -> Any:
-            def kept() -> Any:
-                own = read()
-                return self._changes(own, *self._branch(own, x, *self.args, **self._kwargs(own)))
-
-            arm = execution.trace_arm(kept)
-            if not has_spare:
+            # Read inside a conditional, the whole stack would be saved in every step.
+            own = read() if skip and not in_place else None
+            arm = execution.trace_arm(lambda: self._kept(own or read(), x))
+            if in_place or not has_spare:
                 return execution.run_always(arm, remat)
             spare = execution.like(arm, lambda: (x, jax.tree.map(_zeros, arm.types[1])))
-            if stack.execution == "skip":
+            if skip:
                 return execution.run_one_of(filled, spare, [arm], remat, name="jaxreg_skip_batch")
             return execution.run_masked(filled, arm, spare, remat)
 
-        y, changes = slots.scan(step, self.x, self.stacked)
+        y, changes = slots.scan(step, self.x, self.stacked, only_filled=in_place)
         for path, new in changes.items():
             zeros = jnp.zeros((len(gates), *new.shape[1:]), new.dtype)
             changes[path] = slots.spread(new, self.old.get(path, zeros))
         return y, changes
+
+    def _skips_whole_batches(self, gates: Any) -> bool:
+        if gates is not None:
+            return gates.ndim == 1 and self.stack.execution != "mask"
+        is_random = self.training and self.rate not in (0, 1)
+        return is_random and self.stack.mode == "batch" and self.stack.execution != "mask"
+
+    def _draw(self, own: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return sample_gate(own[0], 1, rate=own[1] if self.rate is None else self.rate, mode="batch")
+
+    def _agreed(self, gates: Any) -> Any:
+        return agreed_gate(gates, mapped_axes(streams.leader(self.x), self.stack.axis_name))
 
     def _scales(self) -> Any:
         """The factor on each layer's branches, or None if they share one."""
@@ -192,6 +221,9 @@ class _Call:
 
     def _scale(self, rate: Any) -> Any:
         return scale_factor(rate, self.stack.scaling, not self.training)
+
+    def _kept(self, own: dict[str, Any], x: Any) -> Any:
+        return self._changes(own, *self._branch(own, x, *self.args, **self._kwargs(own)))
 
     def _kwargs(self, own: dict[str, Any]) -> dict[str, Any]:
         return dict(**self.kwargs, **own["per_layer"])

@@ -1,5 +1,6 @@
 """Scanning over some of a stack's layers. Each step of that scan is a *slot*."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._functional.gates import where_kept
+from jaxreg._xla.gated_scan import gated_scan
 from jaxreg._xla.permutation import take_rows
 from jaxreg._xla.tracing import is_traced
 from jaxreg._xla.twins import with_tangent_of
@@ -27,7 +29,7 @@ class Slots:
         self._layer = (self._slot[None] == xp.arange(count)[:, None]).argmax(1)
         self._filled = xp.arange(count) < gates.sum()
 
-    def scan(self, step: Callable[..., Any], x: Any, stacked: Any) -> Any:
+    def scan(self, step: Callable[..., Any], x: Any, stacked: Any, *, only_filled: bool) -> Any:
         """Scans `step(x, read, filled) -> (x, ys)`, where `read()` gives the slot's own arrays.
 
         `read` takes them from the whole stack, so that no second copy of the weights is held.
@@ -46,7 +48,8 @@ class Slots:
 
             return step(x, read, filled)
 
-        return lax.scan(body, x, (self._layer.astype(np.uint32), self._filled, gathered))
+        scan: Any = functools.partial(gated_scan, self._filled) if only_filled else lax.scan
+        return scan(body, x, (self._layer.astype(np.uint32), self._filled, gathered))
 
     def spread(self, new: jax.Array, old: Any) -> jax.Array:
         """Each kept layer's entry of `new`, which has one for each slot, and `old` elsewhere."""

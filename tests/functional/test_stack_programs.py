@@ -45,11 +45,11 @@ def abstract(*shape):
 
 @pytest.mark.parametrize("batch", [8, 4096], ids=["mostly weights", "mostly activations"])
 def test_dropped_layers_hold_no_memory(batch):
-    fixed, masked = (
-        compiled(abstract(48, 256, 256), abstract(batch, 256), **mode).memory_analysis()
-        for mode in (FIXED, MASKED)
+    *fixed, masked = (
+        compiled(abstract(47, 256, 256), abstract(batch, 256), **mode).memory_analysis()
+        for mode in (FIXED, FIXED | {"execution": "skip"}, MASKED)
     )
-    assert fixed.temp_size_in_bytes <= 0.8 * masked.temp_size_in_bytes
+    assert max(own.temp_size_in_bytes for own in fixed) <= 0.8 * masked.temp_size_in_bytes
 
 
 def test_the_program_does_not_grow_with_depth():
