@@ -21,12 +21,8 @@ class Slots:
 
     def __init__(self, gates: Any, count: int) -> None:
         xp: Any = jnp if is_traced(gates) else np
-        kept_so_far = xp.cumsum(gates)
-        self._gates = gates
-        self._slot = xp.where(
-            gates, kept_so_far - 1, gates.sum() + xp.arange(len(gates)) - kept_so_far
-        )
-        self._layer = (self._slot[None] == xp.arange(count)[:, None]).argmax(1)
+        order = xp.argsort(~gates, stable=True)
+        self._gates, self._layer, self._slot = gates, order[:count], xp.argsort(order)
         self._filled = xp.arange(count) < gates.sum()
 
     def scan(self, step: Callable[..., Any], x: Any, stacked: Any, *, only_filled: bool) -> Any:

@@ -40,10 +40,10 @@ def test_rounding_does_not_change_a_whole_count(rates, count):
     assert (draw(keys(20), rates).sum(1) == count).all()
 
 
-def test_every_pattern_occurs_whether_or_not_rates_are_traced():
+def test_every_pattern_occurs_and_jit_changes_none():
     gates = np.asarray(draw(keys(4000), np.full(7, 3 / 7)))
     assert len(np.unique(gates, axis=0)) == math.comb(7, 3)
-    assert (jax.jit(lambda key: sample_layers(key, [3 / 7] * 7))(keys(4000)[5]) == gates[5]).all()
+    assert (jax.vmap(lambda key: sample_layers(key, [3 / 7] * 7))(keys(4000)) == gates).all()
 
 
 @pytest.mark.parametrize(
