@@ -1,0 +1,93 @@
+"""ViT-B/16 and GPT-2 in plain Flax, with the way to run their stack of layers left open.
+
+They compute in bfloat16 from float32 weights. `stack(layer, weights, x)` runs the layers.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+_DTYPE = jnp.bfloat16
+_PATCH = 16
+
+
+class _Layer(nn.Module):
+    heads: int
+    is_causal: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array, scale: Any) -> jax.Array:
+        width = x.shape[-1]
+        qkv = nn.Dense(3 * width, dtype=_DTYPE)(nn.LayerNorm(dtype=_DTYPE)(x))
+        q, k, v = (part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1))
+        mask = jnp.tri(x.shape[1], dtype=bool) if self.is_causal else None
+        mixed = nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape)
+        x += scale * nn.Dense(width, dtype=_DTYPE)(mixed)
+        hidden = nn.gelu(nn.Dense(4 * width, dtype=_DTYPE)(nn.LayerNorm(dtype=_DTYPE)(x)))
+        return x + scale * nn.Dense(width, dtype=_DTYPE)(hidden)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """An encoder of square images, or a decoder of `length` tokens with a tied embedding."""
+
+    name: str
+    is_decoder: bool
+    batch: int
+    length: int
+    classes: int
+    depth: int = 12
+    width: int = 768
+    heads: int = 12
+
+    def tiny(self) -> "Model":
+        sizes = {"batch": 4, "length": 4, "classes": 8, "depth": 4, "width": 8, "heads": 2}
+        return dataclasses.replace(self, name=f"A tiny {self.name}", **sizes)
+
+    @property
+    def _layer(self) -> _Layer:
+        return _Layer(self.heads, self.is_decoder)
+
+    def weights(self) -> Any:
+        keys = iter(jax.random.split(jax.random.key(0), 5))
+        x = jnp.zeros((1, self.length, self.width), _DTYPE)
+        shapes = {"classes": self.classes, "positions": self.length}
+        if not self.is_decoder:
+            shapes |= {"positions": self.length + 1, "patches": 3 * _PATCH**2}
+        layer_keys = jax.random.split(next(keys), self.depth)
+        return {
+            "layers": jax.vmap(lambda key: self._layer.init(key, x, 1.0))(layer_keys),
+            "norm": nn.LayerNorm().init(next(keys), x),
+        } | {k: 0.02 * jax.random.normal(next(keys), (n, self.width)) for k, n in shapes.items()}
+
+    def data(self) -> tuple[jax.Array, jax.Array]:
+        """Random inputs and labels. Images come already cut into patches."""
+        key, shape = jax.random.key(1), (self.batch, self.length)
+        labels = jax.random.randint(key, shape, 0, self.classes)
+        if self.is_decoder:
+            return jnp.roll(labels, 1, 1), labels
+        return jax.random.normal(key, (*shape, 3 * _PATCH**2), _DTYPE), labels[:, 0]
+
+    def loss(self, weights: Any, data: Any, stack: Callable[..., jax.Array]) -> jax.Array:
+        inputs, labels = data
+        classes = weights["classes"].astype(_DTYPE)
+        if self.is_decoder:
+            x = classes[inputs]
+        else:
+            # The class token is the first position's embedding.
+            x = jnp.pad(inputs @ weights["patches"].astype(_DTYPE), ((0, 0), (1, 0), (0, 0)))
+        x = stack(self._layer.apply, weights["layers"], x + weights["positions"].astype(_DTYPE))
+        x = nn.LayerNorm(dtype=_DTYPE).apply(weights["norm"], x if self.is_decoder else x[:, 0])
+        logits = (x @ classes.T).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+MODELS = {
+    "vit": Model("ViT-B/16", False, batch=128, length=196, classes=1000),
+    "gpt2": Model("GPT-2", True, batch=16, length=1024, classes=50257),
+}
