@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import jax
@@ -14,17 +13,13 @@ def test_the_models_have_their_published_sizes(name, millions):
     assert size / 1e6 == pytest.approx(millions, abs=0.05)
 
 
-def test_every_contender_traces_a_bfloat16_stream():
-    model = dataclasses.replace(MODELS["vit"].tiny(), depth=1)
-    weights, data = jax.eval_shape(lambda: (model.weights(), model.data()))
-    for stack in accelerator.stacks(unrolled=True).values():
-
-        def checked(*args, stack=stack):
-            y = stack(jax.random.key(0), *args)
-            assert y.dtype == "bfloat16"
-            return y
-
-        assert jax.eval_shape(lambda *args: model.loss(*args, checked), weights, data).shape == ()
+@pytest.mark.slow
+def test_every_contender_runs(tmp_path):
+    accelerator.main(["vit", "--quick", "--rounds", "1", "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "accelerator.json").read_text())["vit"]
+    assert list(results["times"]["contenders"]) == list(accelerator.stacks(unrolled=True))
+    with_conditionals = [name for name, row in results["programs"].items() if row["conditionals"]]
+    assert with_conditionals == ["batch", "row, skip"]
 
 
 def test_tiny_steps_are_counted_and_timed(tmp_path, monkeypatch):

@@ -8,7 +8,6 @@ import jax
 
 from jaxreg._functional import checks, execution, streams
 from jaxreg._functional.arms import Arms, Branch
-from jaxreg._functional.arms import pair as pair
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._functional.gates import checked_gate, draw_gate
 from jaxreg._functional.row_gates import run_by_rows

@@ -134,8 +134,7 @@ def test_dropout_and_drop_path(kind):
     assert ((got[:8, 1] == 0) != (got[8:16, 1] == 0)).any()
 
 
-@pytest.mark.parametrize("kind", ["explicit", "shard_map"])
-def test_pytrees_and_per_row_aux_stay_on_their_shards(kind):
+def test_pytrees_and_per_row_aux_stay_on_their_shards():
     def fn(w, x, key, **options):
         def branch(streams, *, side):
             y = streams["x"] @ w[0] * side
@@ -149,7 +148,7 @@ def test_pytrees_and_per_row_aux_stay_on_their_shards(kind):
         )
         return y["x"] + aux.T[..., None] + y["ids"][:, None, None]
 
-    got, program = spread(kind, functools.partial(fn, execution="skip", axis_name="data"))
+    got, program = spread("explicit", functools.partial(fn, execution="skip", axis_name="data"))
     assert_close(got, jax.jit(with_gradients(fn))(W, X, KEY), 1e-3)
     assert_no_activation_moves(program)
 

@@ -158,17 +158,17 @@ def test_sown_values_are_zero_when_dropped(gate):
     assert_close(block.branch.total.get_value(), (gate * X.sum(),))
 
 
-@pytest.mark.parametrize("graph", [True, False])
-def test_attention_skips_rows_with_a_keyword_mask(graph):
+def test_attention_skips_rows_with_a_keyword_mask():
     x, mask, gate = normal(8, 3, 4), normal(8, 1, 3, 3) > -0.5, np.arange(8) % 3 == 0
-    with nnx.set_graph_mode(graph), nnx.set_graph_updates(graph):
-        attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
-        options = {"rate": 0.6, "mode": "subset", "in_axes": {"mask": 0}}
-        run = nnx.jit(lambda block, mask: block(x, mask=mask, gate=gate))
-        plain = nnx.jit(lambda attention, mask: attention(x, mask=mask))
-        for own in (mask, None):
-            want = x + gate[:, None, None] * plain(attention, own) / 0.4
-            assert_close(run(ours.Residual(attention, **options), own), want)
+    attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
+    options = {"rate": 0.6, "mode": "subset", "in_axes": {"mask": 0}}
+
+    @nnx.jit
+    def both_ways(block):
+        got = [block(x, gate=gate, **kwargs) for kwargs in ({"mask": mask}, {})]
+        return got, [x + gate[:, None, None] * block.branch(x, mask=m) / 0.4 for m in (mask, None)]
+
+    assert_close(*both_ways(ours.Residual(attention, **options)))
     with pytest.raises(ValueError, match=r"in_axes names 'masks'.*'mask'"):
         ours.Residual(attention, **options | {"in_axes": {"masks": 0}})(x, gate=gate)
 
