@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
 from jaxreg._xla import threefry
-from jaxreg._xla.tracing import is_traced
+from jaxreg._xla.tracing import is_staging, is_traced
 
 # Rates are counted in whole units of 1/_ONE, so that their running sum is never rounded.
 _ONE = 2**24
@@ -46,7 +46,7 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
 
 def _bits(key: jax.Array, size: int) -> jax.Array:
     """`jax.random.bits`, in a form that XLA:CPU compiles four times as fast."""
-    if threefry._can_unroll(key, np.float32(0), (size,)):
+    if is_staging() and threefry.applies(key, np.float32(0), (size,)):
         return threefry._hash(jax.random.key_data(key), jnp.arange(size, dtype=jnp.uint32))
     return jax.random.bits(key, (size,), jnp.uint32)
 
