@@ -2,19 +2,30 @@
 
 import tarfile
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any, Self
 
 import numpy as np
 
-from jaxreg.data._reading import Budget, naming
+from jaxreg.data._reading import Budget, naming, read_array
 
 _PIXELS = 3 * 32 * 32
+_MAX_HEADER_BYTES = 2**20
 # The files of each number of classes. The last is the test split.
 _FILES = {
     10: [*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin"],
     100: ["train.bin", "test.bin"],
 }
 _CLASSES = {name: classes for classes, names in _FILES.items() for name in names}
+
+
+class _Member(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Self:
+        member = super().frombuf(buf, encoding, errors)
+        # `tarfile` would read a long name or an extended header whole.
+        if not member.isfile() and member.size > _MAX_HEADER_BYTES:
+            raise ValueError(f"has a header of {member.size} bytes, which no CIFAR archive has")
+        return member
 
 
 def find(folder: Path) -> list[Path]:
@@ -39,7 +50,7 @@ def read(path: Path, budget: Budget) -> tuple[dict[str, np.ndarray], int]:
                 with part.open("rb") as opened:
                     add(part.name, opened, part.stat().st_size)
         else:
-            with tarfile.open(path) as archive:
+            with tarfile.open(path, tarinfo=_Member) as archive:
                 for member in archive:
                     name = PurePosixPath(member.name).name
                     if (
@@ -55,8 +66,9 @@ def _records(file: IO[bytes], size: int, classes: int, budget: Budget) -> np.nda
     length = _PIXELS + (1 if classes == 10 else 2)
     if size == 0 or size % length:
         raise ValueError(f"truncated: {size} bytes are not a whole number of {length}-byte records")
+    budget.reserve((size // length, length), np.uint8)
     # CIFAR-100 has a coarse label before the fine one.
-    records = budget.read(file, (size // length, length), np.uint8)[:, -_PIXELS - 1 :]
+    records = read_array(file, (size // length, length), np.uint8)[:, -_PIXELS - 1 :]
     if records[:, 0].max() >= classes:
         raise ValueError(f"has label {records[:, 0].max()}, but only {classes} classes")
     return records

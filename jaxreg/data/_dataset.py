@@ -44,6 +44,16 @@ class Split:
         size = max(1, _CHUNK_VALUES // self.x[0].size)
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of each channel or feature, in float64."""
+
+        def average(fn: Any) -> Any:
+            flat = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x, _ in self.chunks())
+            return sum(fn(x).sum(0) for x in flat) / (len(self) * np.prod(self.x.shape[1:-1]))
+
+        mean = average(lambda x: x)
+        return mean, np.sqrt(average(lambda x: (x - mean) ** 2))
+
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
@@ -61,15 +71,7 @@ class Dataset:
 
     def normalisation(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation of each channel or feature, in the training split."""
-
-        def average(fn: Any) -> Any:
-            flat = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x, _ in self.train.chunks())
-            return sum(fn(x).sum(0) for x in flat) / (
-                len(self.train) * np.prod(self.input_shape[:-1])
-            )
-
-        mean = average(lambda x: x)
-        std = np.sqrt(average(lambda x: (x - mean) ** 2))
+        mean, std = self.train.moments()
         return mean.astype(np.float32), np.where(std > 0, std, 1).astype(np.float32)
 
     def fingerprint(self) -> str:

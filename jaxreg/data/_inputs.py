@@ -5,17 +5,25 @@ from typing import Literal
 
 import numpy as np
 
+from jaxreg.data._reading import Unread
+
 Channels = Literal["auto", "first", "last"]
 _MAX_CHANNELS = 4
 
 
-def arrange(x: np.ndarray, channels: Channels, image_shape: tuple[int, ...] | None) -> np.ndarray:
-    """A view of `x` with shape (N, height, width, channels) or (N, features)."""
+def example_shape(
+    x: Unread, channels: Channels, image_shape: tuple[int, ...] | None
+) -> tuple[int, ...]:
+    """The shape that `arrange` will give each example, from the header alone."""
     if x.dtype.kind not in "biuf":
         raise ValueError(f"has dtype {x.dtype}, but inputs must be real numbers")
-    if x.ndim == 0 or x.size == 0:
+    if not x.shape or 0 in x.shape:
         raise ValueError(f"has shape {x.shape}, and so no examples")
-    _check_finite(x)
+    return arrange(np.broadcast_to(np.uint8(0), x.shape), channels, image_shape).shape[1:]
+
+
+def arrange(x: np.ndarray, channels: Channels, image_shape: tuple[int, ...] | None) -> np.ndarray:
+    """A view of `x` with shape (N, height, width, channels) or (N, features)."""
     if image_shape:
         if len(image_shape) not in (2, 3) or math.prod(image_shape) != x[0].size:
             raise ValueError(
@@ -40,20 +48,9 @@ def arrange(x: np.ndarray, channels: Channels, image_shape: tuple[int, ...] | No
     return x.transpose(0, 2, 3, 1) if channels == "first" else x
 
 
-def _check_finite(x: np.ndarray) -> None:
+def check_finite(x: np.ndarray) -> None:
     # min and max pass a NaN on, and need no array of the data's size.
     limit = float(np.finfo(np.float32).max)
     if x.dtype.kind == "f" and not -limit <= float(x.min()) <= float(x.max()) <= limit:
         row = next(i for i, row in enumerate(x) if not (np.abs(row, dtype=float) <= limit).all())
         raise ValueError(f"has a NaN or infinite value in example {row}. Fill or remove it")
-
-
-def check_alike(x: np.ndarray, train: np.ndarray) -> None:
-    if x.shape[1:] != train.shape[1:]:
-        raise ValueError(f"has examples of shape {x.shape[1:]}, but training has {train.shape[1:]}")
-    low, high = sorted((float(x.max()), float(train.max())))
-    if x.dtype != train.dtype and np.uint8 in (x.dtype, train.dtype) and low <= 1 and high > 8:
-        raise ValueError(
-            f"holds {x.dtype} up to {x.max():g}, but training holds {train.dtype} up to "
-            f"{train.max():g}. Save every split on one scale"
-        )

@@ -1,4 +1,4 @@
-"""What the file readers share: a size limit, and errors that name the file."""
+"""What the file readers share: headers before data, a size limit, and errors that name the file."""
 
 import contextlib
 import dataclasses
@@ -8,8 +8,8 @@ import tarfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -36,17 +36,30 @@ def naming(what: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{what}: {cause}") from error
 
 
+class Unread(NamedTuple):
+    """An array of which only the header is known. Its `origin` starts every message about it."""
+
+    origin: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, origin: str, array: np.ndarray) -> Self:
+        return cls(origin, array.shape, array.dtype, lambda: array)
+
+
 @dataclasses.dataclass
 class Budget:
-    """Reads arrays until they total `limit_gb`. A header alone cannot make it use memory."""
+    """Admits arrays until they total `limit_gb`."""
 
     limit_gb: float
     used: int = 0
 
-    def read(self, file: IO[bytes], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        """The rest of `file`, which must be exactly an array of that shape."""
+    def reserve(self, shape: tuple[int, ...], dtype: Any) -> int:
+        """Counts an array in, and returns its size in bytes."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if min(shape, default=0) < 0:
+        if not all(0 <= length < 2**63 for length in shape):
             raise ValueError(f"the header claims the impossible shape {shape}")
         self.used += size
         if self.used > self.limit_gb * 1e9:
@@ -54,11 +67,20 @@ class Budget:
                 f"the header claims shape {shape}, which brings the data to {self.used / 1e9:.3g} "
                 f"GB, over the limit of {self.limit_gb:g} GB. If that is right, raise --max-gb"
             )
-        buffer = bytearray()
-        while len(buffer) < size and (chunk := file.read(min(_CHUNK_BYTES, size - len(buffer)))):
-            buffer += chunk
-        if len(buffer) < size:
-            raise ValueError(f"truncated: the header claims {size} bytes, but {len(buffer)} follow")
-        if file.read(1):  # Reading to the end also verifies the checksum of a compressed file.
-            raise ValueError(f"holds more than the {size} bytes that its header claims")
-        return np.frombuffer(buffer, dtype).reshape(shape)
+        return size
+
+
+def check_whole(claimed: int, present: int) -> None:
+    if present < claimed:
+        raise ValueError(f"truncated: the header claims {claimed} bytes, but {present} follow")
+
+
+def read_array(file: IO[bytes], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """The rest of `file`, which must be exactly that array. Only bytes that come use memory."""
+    size, buffer = math.prod(shape) * np.dtype(dtype).itemsize, bytearray()
+    while len(buffer) < size and (chunk := file.read(min(_CHUNK_BYTES, size - len(buffer)))):
+        buffer += chunk
+    check_whole(size, len(buffer))
+    if file.read(1):  # Reading to the end also verifies the checksum of a compressed file.
+        raise ValueError(f"holds more than the {size} bytes that its header claims")
+    return np.frombuffer(buffer, dtype).reshape(shape)

@@ -1,6 +1,7 @@
 """From the value of `--data` to a checked `Dataset`."""
 
 import os
+import textwrap
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from jaxreg._functional import checks
-from jaxreg.data import _cifar, _download, _idx, _inputs, _labels, _npz
+from jaxreg.data import _cifar, _download, _idx, _inputs, _labels, _npz, _scales
 from jaxreg.data._dataset import Dataset, Split
 from jaxreg.data._inputs import Channels
-from jaxreg.data._reading import Budget, naming
+from jaxreg.data._reading import Budget, Unread, naming
 
 NAMED = ("digits", *_download.SOURCES)
 _SPLITS = ("train", "val", "test")
 _ARRAYS = tuple(f"{kind}_{split}" for split in _SPLITS for kind in "xy")
 _MAX_VALIDATION = 5000
+# The inputs and labels of each split.
+_Pairs = dict[str, tuple[Unread, Unread]]
 
 
 def load(
@@ -39,59 +42,80 @@ def load(
       ValueError: If a file is damaged or ambiguous. The message names it and the cause.
     """
     checks.choice("channels", channels, Channels)
-    arrays, files, classes = _read(source, Budget(max_gb))
-    is_cifar = bool(classes)
-    splits = [s for s in _SPLITS if s != "val" or {"x_val", "y_val"} & set(arrays)]
-    if missing := [f"{k}_{s}" for s in splits for k in "xy" if f"{k}_{s}" not in arrays]:
-        raise ValueError(
-            f"{source}: lacks {', '.join(missing)}. It needs inputs x and labels y for train and "
-            "test: arrays of those names, or IDX files named as MNIST's are"
-        )
+    arrays, found, classes = _scan(source, Budget(max_gb))
+    is_cifar, splits = bool(classes), _paired(source, arrays, found)
+    _check_headers(splits, channels, image_shape)
     made: dict[str, Split] = {}
-    for split in splits:
-        x_name, y_name = (
-            files.get(name, f"{source}: {name}") for name in (f"x_{split}", f"y_{split}")
-        )
-        with naming(x_name):
-            x = _inputs.arrange(arrays[f"x_{split}"], channels, image_shape)
-            if made:
-                _inputs.check_alike(x, made["train"].x)
-        with naming(y_name):
-            y = _labels.flatten(arrays[f"y_{split}"])
-            if len(y) != len(x):
-                raise ValueError(f"has {len(y)} labels, but {x_name} has {len(x)} examples")
+    for split, (inputs, labels) in splits.items():
+        with naming(inputs.origin):
+            x = _inputs.arrange(inputs.read(), channels, image_shape)
+            _inputs.check_finite(x)
+        with naming(labels.origin):
+            y = _labels.flatten(labels.read())
+            _labels.check_count(len(y), inputs)
             classes = classes or tuple(np.unique(y).tolist())
             if len(classes) < 2:
                 raise ValueError(f"has only the class {classes[0]!r}. Training needs at least two")
             made[split] = Split(x, _labels.encode(y, classes), np.arange(len(x)))
+        if split != "train":
+            _scales.check_against_split(inputs.origin, made[split], made["train"])
     if "val" not in made:
         size = min(max(len(made["train"]) // 10, 1), _MAX_VALIDATION)
         made["train"], made["val"] = made["train"].divide(size)
     return Dataset(**made, classes=classes, is_cifar=is_cifar)
 
 
-def _read(source: Any, budget: Budget) -> tuple[dict[str, np.ndarray], dict[str, Any], Any]:
-    """The arrays, the file of each that has its own, and the classes if the format fixes them."""
+def _paired(source: Any, arrays: dict[str, Unread], found: list[str]) -> _Pairs:
+    splits = [s for s in _SPLITS if s != "val" or {"x_val", "y_val"} & set(arrays)]
+    if missing := [f"{k}_{s}" for s in splits for k in "xy" if f"{k}_{s}" not in arrays]:
+        listed = textwrap.shorten(", ".join(found), 400, placeholder=" and more") or "nothing"
+        raise ValueError(
+            f"{source}: lacks {', '.join(missing)}, and holds {listed}. It needs inputs x and "
+            "labels y for train and test: arrays of those names, or IDX files named as MNIST's are"
+        )
+    return {split: (arrays[f"x_{split}"], arrays[f"y_{split}"]) for split in splits}
+
+
+def _check_headers(splits: _Pairs, channels: Channels, image_shape: tuple[int, ...] | None) -> None:
+    """Refuses all that can be refused before an array is read."""
+    train = None
+    for inputs, labels in splits.values():
+        with naming(inputs.origin):
+            shape = _inputs.example_shape(inputs, channels, image_shape)
+            train = train or shape
+            if shape != train:
+                raise ValueError(f"has examples of shape {shape}, but training has {train}")
+        with naming(labels.origin):
+            _labels.check_header(labels, inputs)
+
+
+def _scan(source: Any, budget: Budget) -> tuple[dict[str, Unread], list[str], Any]:
+    """The arrays, the names that the source holds, and the classes if the format fixes them."""
     if source == "digits":
-        return _digits(), {}, ()
+        return _in_memory(source, _digits()), [], ()
     path = _download.fetch(source) if source in _download.SOURCES else Path(source).expanduser()
     if not path.exists():
         raise ValueError(f"{source}: no such file or folder, and not one of {', '.join(NAMED)}")
     if path.is_dir() and (files := _idx.find(path)):
-        return {name: _idx.read(file, budget) for name, file in files.items()}, files, ()
+        headers = {name: _idx.scan(file, budget) for name, file in files.items()}
+        return headers, [file.name for file in files.values()], ()
     if path.is_file() and path.suffix.lower() == ".npz":
-        return _npz.read(path, _ARRAYS, budget), {}, ()
+        return *_npz.scan(path, _ARRAYS, budget), ()
     if (
         _cifar.find(path)
         if path.is_dir()
         else path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))
     ):
         arrays, classes = _cifar.read(path, budget)
-        return arrays, {}, tuple(range(classes))
+        return _in_memory(source, arrays), [], tuple(range(classes))
     raise ValueError(
         f"{source}: not an .npz file, a folder of IDX files such as train-images-idx3-ubyte.gz, "
         "or an archive or folder of CIFAR's binary version"
     )
+
+
+def _in_memory(source: Any, arrays: dict[str, np.ndarray]) -> dict[str, Unread]:
+    return {name: Unread.of(f"{source}: {name}", array) for name, array in arrays.items()}
 
 
 def _digits() -> dict[str, np.ndarray]:
