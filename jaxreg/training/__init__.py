@@ -1,8 +1,9 @@
 """A jitted training step, a plain loop and checkpoints, for any model."""
 
-from jaxreg.training._adaptors import from_linen, from_nnx
 from jaxreg.training._checkpoints import Checkpoints
+from jaxreg.training._linen import from_linen
 from jaxreg.training._loop import shuffled_batches, train
+from jaxreg.training._nnx import from_nnx
 from jaxreg.training._step import TrainState, init_state, make_train_step
 
 __all__ = [

@@ -15,6 +15,12 @@ from jaxreg.training._sharding import ShardedStep
 
 # loss_fn(params, model_state, key, batch) -> (loss, (model_state, metrics))
 LossFn = Callable[[Any, Any, jax.Array, Any], tuple[jax.Array, tuple[Any, Any]]]
+# objective(model, batch) -> loss, or (loss, metrics)
+Objective = Callable[[Any, Any], Any]
+
+
+def with_metrics(result: Any) -> tuple[Any, Any]:
+    return result if isinstance(result, tuple) else (result, {})
 
 
 class TrainState(NamedTuple):

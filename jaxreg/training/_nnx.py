@@ -1,0 +1,84 @@
+"""Turning an NNX model into the pure `loss_fn` that the step takes."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxreg._functional.keys import reseeded
+from jaxreg.training import _sowing
+from jaxreg.training._step import LossFn, Objective, with_metrics
+
+# The names that each class of module has sown. Under a transform only the class tells a module,
+# and an `nnx.jit` that reuses an earlier trace does not call `sow` again.
+_sown_names: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+
+
+def from_nnx(
+    model: nnx.Module, objective: Objective, *, trainable: Any = nnx.Param
+) -> tuple[LossFn, Any, Any]:
+    """Returns `(loss_fn, params, model_state)` for an NNX model, in its present mode.
+
+    `objective(model, batch)` returns the loss, or the loss and a dict of metrics. It sees only what
+    is sown in its own step. `trainable` is the NNX filter of the variables to train. Each step
+    seeds the model's RNG streams from its own key.
+    `nnx.update(model, state.params, state.model_state)` copies the result back.
+    """
+    graphdef, state = nnx.graphdef(model), nnx.state(nnx.clone(model))
+    params, rngs, model_state = nnx.split_state(state, trainable, nnx.RngState, ...)
+    rngs = jax.eval_shape(lambda state: state, rngs)
+
+    def loss_fn(params: Any, model_state: Any, key: jax.Array, batch: Any) -> Any:
+        variables, sown = dict(nnx.to_flat_state(model_state)), set[Any]()
+        stored = {path: _raw(variable) for path, variable in variables.items()}
+
+        def run(left_out: set[Any], mode: str) -> tuple[Any, _sowing.Flat]:
+            model = nnx.merge(graphdef, params, reseeded(rngs, key), model_state, copy=True)
+            result, after = _run(model, lambda: objective(model, batch), left_out, sown)
+            # New variables are left out, so that the state keeps its structure.
+            return result, {path: _raw(after[path]) for path in stored if path in after}
+
+        result, values = _sowing.afresh(run, stored, sown)
+        loss, metrics = with_metrics(result)
+        kept = {path: _holding(variables[path], value) for path, value in values.items()}
+        return loss, (nnx.from_flat_state(kept), metrics)
+
+    return loss_fn, params, model_state
+
+
+def _run(model: nnx.Module, call: Callable[[], Any], left_out: set[Any], sown: set[Any]) -> Any:
+    modules = dict(nnx.iter_modules(model))
+    removed = {path for path in left_out if path[:-1] in modules and isinstance(path[-1], str)}
+    for path in removed:
+        delattr(modules[path[:-1]], path[-1])
+    try:
+        with _sowing.watching(nnx.Module, _note):
+            result = call()
+    finally:
+        for path, module in modules.items():
+            sown.update((*path, name) for name in _sown_names.get(type(module), ()))
+    after = dict(nnx.to_flat_state(nnx.state(model)))
+    # What has come back was sown, perhaps in a trace that the user's own call has cached.
+    sown |= removed & after.keys()
+    return result, after
+
+
+def _note(module: nnx.Module, kind: Any, name: str, arguments: dict[str, Any]) -> None:
+    # With no `init_fn`, a `reduce_fn` has only the stored value to start from.
+    if "init_fn" in arguments or "reduce_fn" not in arguments:
+        _sown_names.setdefault(type(module), set()).add(name)
+
+
+def _raw(variable: Any) -> Any:
+    """The value, past any hooks. A model can also hold bare arrays."""
+    return variable.get_raw_value() if isinstance(variable, nnx.Variable) else variable
+
+
+def _holding(variable: Any, value: Any) -> Any:
+    if not isinstance(variable, nnx.Variable):
+        return value
+    variable = variable.copy()
+    variable.set_raw_value(value)
+    return variable

@@ -1,0 +1,175 @@
+"""An objective sees what its own call sows, however the model has been used before."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import errors, nnx
+
+import jaxreg.linen
+import jaxreg.nnx
+from jaxreg.training import from_linen, from_nnx, init_state, make_train_step
+from tests.helpers import KEY
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow:DeprecationWarning")
+X, SGD = jnp.ones((4, 2)), optax.sgd(0.1)
+SUMMED = {"reduce_fn": jnp.add, "init_fn": lambda: 0.0}
+
+
+def total(tree):
+    return sum((jnp.sum(leaf) for leaf in jax.tree.leaves(tree)), jnp.zeros(()))
+
+
+def four_steps(loss_fn, params, model_state, accumulate=1):
+    state = init_state(KEY, params, SGD, model_state)
+    step, losses = make_train_step(loss_fn, SGD, accumulate=accumulate), []
+    for _ in range(4):
+        state, metrics = step(state, X)
+        losses.append(float(metrics["loss"]))
+    assert step._cache_size() == 1
+    return losses, state.model_state
+
+
+class Sower(nn.Module):
+    summed: bool = False
+    collection: str = "losses"
+
+    @nn.compact
+    def __call__(self, x, _=None):
+        self.sow(self.collection, "lb", 1.0, **(SUMMED if self.summed else {}))
+        return x * self.param("w", nn.initializers.ones, ()), None
+
+
+def linen_objective(model, x):
+    model(x)
+    return total([model.variables.get(name) for name in ("losses", "intermediates")])
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("only_params", [False, True])
+@pytest.mark.parametrize("model", [Sower(), Sower(True), Sower(False, "intermediates")])
+def test_linen(model, only_params, accumulate):
+    variables = model.init(KEY, X)
+    variables = {"params": variables["params"]} if only_params else variables
+    assert four_steps(*from_linen(model, variables, linen_objective), accumulate)[0] == [1] * 4
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize(
+    "lifted",
+    [
+        nn.jit(Sower),
+        nn.remat(Sower),
+        nn.scan(
+            Sower, variable_axes={"params": 0, "losses": 0}, split_rngs={"params": True}, length=1
+        ),
+    ],
+)
+def test_linen_under_transforms(lifted, summed):
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return lifted(summed)(lifted(summed)(x, None)[0], None)
+
+    for _ in range(2):  # The second finds the traces of the first in Flax's caches.
+        assert four_steps(*from_linen(Twice(), Twice().init(KEY, X), linen_objective))[0] == [2] * 4
+
+
+def test_linen_traces_once_and_leaves_flax_as_it_was():
+    calls, sow = [], nn.Module.sow
+
+    def objective(model, x):
+        calls.append(x)
+        return linen_objective(model, x)
+
+    four_steps(*from_linen(Sower(), Sower().init(KEY, X), objective))
+    assert len(calls) == 1 and nn.Module.sow is sow
+
+
+def test_linen_state_goes_on_beside_sown_values():
+    class Mixed(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            pair = self.variable("losses", "pair", lambda: (0.0, 0.0))
+            pair.value = (pair.value[0] + 1, pair.value[1])
+            self.sow("losses", "rows", jnp.ones(len(x)))
+            self.sow("seen", "latest", pair.value[0])
+            self.sow("seen", "tally", 1.0, **SUMMED)
+            return self.perturb("x", x) * self.param("w", nn.initializers.ones, ())
+
+    variables = Mixed().init(KEY, X[:1], mutable=nn.DenyList("perturbations"))
+    losses, state = four_steps(*from_linen(Mixed(), variables, linen_objective))
+    assert losses == [4 + 2, 4 + 3, 4 + 4, 4 + 5]
+    assert state["seen"] == {"latest": (5,), "tally": 5}
+
+
+def test_linen_statistics_that_are_left_out_are_still_an_error():
+    model = nn.BatchNorm(False)
+    with pytest.raises(errors.ScopeCollectionNotFound, match="batch_stats"):
+        four_steps(*from_linen(model, {"params": model.init(KEY, X)["params"]}, linen_objective))
+
+
+def test_linen_intermediates_that_cannot_be_collected_are_no_obstacle():
+    class Branch(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("intermediates", "activations", x)
+            return 0 * nn.Dense(2)(x)
+
+    model = jaxreg.linen.Residual(Branch(), rate=0.3, mode="subset", deterministic=False)
+    loss_fn, *rest = from_linen(model, model.init(KEY, X), lambda model, x: model(x).sum())
+    assert four_steps(loss_fn, *rest)[0] == [8] * 4
+
+
+class Loss(nnx.Variable):
+    pass
+
+
+class NnxSower(nnx.Module):
+    def __init__(self, **options):
+        self.w, self.options = nnx.Param(jnp.ones(())), tuple(options.items())
+        self.pair = nnx.Variable((jnp.zeros(()), jnp.zeros(()))) if "pair" in options else None
+
+    def __call__(self, x):
+        self.sow(Loss, "lb", 1.0, **{k: v for k, v in self.options if k != "pair"})
+        if self.pair is not None:
+            self.pair.set_value((self.pair.get_value()[0] + 1, self.pair.get_value()[1]))
+        return x * self.w[...]
+
+
+def nnx_objective(model, x):
+    model(x)
+    return total(nnx.state(model, Loss))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("calls", [0, 1, 2])
+@pytest.mark.parametrize("options", [{}, SUMMED])
+def test_nnx(options, calls, accumulate):
+    model = nnx.Sequential(NnxSower(**options), NnxSower(**options))
+    for _ in range(calls):
+        model(X)
+    assert four_steps(*from_nnx(model, nnx_objective), accumulate)[0] == [2] * 4
+
+
+@pytest.mark.parametrize("options", [{}, SUMMED])
+def test_nnx_under_transforms(options):
+    call = nnx.jit(lambda model, x: model(x))
+    gated = jaxreg.nnx.Residual(NnxSower(**options), rate=1e-9, mode="batch", rngs=nnx.Rngs(0))
+
+    def objective(model, x):
+        call(model, x)
+        return total(nnx.state(model, Loss))
+
+    call(gated, X)
+    for _ in range(2):
+        assert four_steps(*from_nnx(gated, objective))[0] == [1] * 4
+
+
+def test_nnx_state_goes_on_beside_sown_values():
+    model = NnxSower(pair=True)
+    model(X)
+    losses, state = four_steps(*from_nnx(model, nnx_objective))
+    nnx.update(model, state)
+    assert losses == [1] * 4 and model.pair.get_value() == (5, 0)
