@@ -1,8 +1,10 @@
 """The `jaxreg` command. Each subcommand is a module with `main(argv)`."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from jaxreg.cli._console import UsageError
 
@@ -19,12 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: jaxreg COMMAND [--help]\n")
-        print("\n".join(f"  {command:10}{purpose}" for command, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {each:10}{purpose}" for each, purpose in _COMMANDS.items()))
         return 0
     try:
         if name not in _COMMANDS:
             raise UsageError(f"{name!r} is not a command. Use one of {', '.join(_COMMANDS)}.")
-        importlib.import_module(f"jaxreg.cli._{name}").main(rest)
+        command = importlib.import_module(f"jaxreg.cli._{name}")
+        with _warnings_as_lines():
+            command.main(rest)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
@@ -32,6 +36,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", category=UserWarning, module="jaxreg")
+        warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
+        yield
+
+
+def _report(message: str) -> None:
+    print("jaxreg:", *message.split(), file=sys.stderr)
+
+
 def _fail(cause: str, status: int) -> int:
-    print("jaxreg:", *cause.split(), file=sys.stderr)
+    _report(cause)
     return status

@@ -17,8 +17,9 @@ from jaxreg._functional import checks
 from jaxreg.cli._console import UsageError, make_console, print_table
 from jaxreg.cli._plots import save_plot
 from jaxreg.cli._train import execute, parse_with_recipe
-from jaxreg.runs import _folder
-from jaxreg.runs._comparison import compare
+from jaxreg.runs import _description, _folder
+from jaxreg.runs._comparison import compare, stored_result
+from jaxreg.runs._hosts import Interrupted, StopRequest
 from jaxreg.runs._run import Run
 from jaxreg.runs._settings import Settings, flag
 
@@ -107,20 +108,20 @@ def _slug(name: str) -> str:
 
 def _result(console: Console, name: str, settings: Settings, data: Any, out: Path | None) -> Any:
     folder = out and out / _slug(name) / f"seed-{settings.seed}"
-    run = Run(settings, data, folder)
-    stored = [folder / file for file in ("summary.json", "diverged.json")] if folder else []
-    if done := [path for path in stored if path.exists()]:
-        _folder.claim(done[0].parent, run.description())
-        result = _folder.read_json(done[0])
+    run, stop = Run(settings, data, folder), StopRequest()
+    if folder and (result := stored_result(folder)):
+        _description.claim(folder, run.description)
     else:
         try:
-            result = execute(run, console, None, lambda line: None)
+            result = execute(run, console, stop, None, lambda line: None)
         except FloatingPointError as error:
             result = {"diverged": str(error)}
             if folder:
                 _folder.write_json(folder / "diverged.json", result)
     outcome = result.get("diverged") or f"validation accuracy {result['val_accuracy']:.2%}"
     console.print(f"{name}, seed {settings.seed}: {outcome}")
+    if stop.agree():  # The run diverged before it could act on the signal.
+        raise Interrupted(f"Stopped after {name}, seed {settings.seed}.", stop.agreed)
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tyro
 
 from jaxreg.cli._console import make_console, parse, print_table
-from jaxreg.data import _labels
+from jaxreg.data import _labels, _scales
 from jaxreg.data._reading import naming
 from jaxreg.runs._trained import Trained
 
@@ -32,15 +32,18 @@ def main(argv: Sequence[str]) -> None:
     source = flags.data or trained.settings.data
     data = dataclasses.replace(trained.settings, data=source).load_data()
     model = trained.learner.model
+    is_other = data.fingerprint() != trained.description["fingerprint"]
     with naming(source):
-        if flags.data is None and data.fingerprint() != trained.description["fingerprint"]:
+        if flags.data is None and is_other:
             raise ValueError("has changed since the run. To score it anyway, pass it to --data")
         if data.input_shape != model.input_shape:
             raise ValueError(
                 f"has shape {data.input_shape}, but the model takes {model.input_shape}"
             )
         # Another file may number its classes differently.
-        renumbered = _labels.encode(np.array(data.classes), model.classes)
+        renumbered = _labels.encode(np.array(data.classes, object), model.classes)
+    if is_other:
+        _scales.check_against_model(source, data.test, trained.moments)
     result: dict[str, float] = {"step": trained.step}
     rows = []
     for name, split in (("val", data.val), ("test", data.test)):

@@ -1,5 +1,6 @@
 """`jaxreg train`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from jaxreg._functional import checks
 from jaxreg.cli._console import UsageError, make_console, parse, silence_orbax
 from jaxreg.cli._plots import save_plot
+from jaxreg.runs import _folder
+from jaxreg.runs._hosts import StopRequest
 from jaxreg.runs._run import Run, describe_devices
 from jaxreg.runs._settings import RECIPES, Settings
 
@@ -43,6 +46,7 @@ def parse_with_recipe(schema: Any, command: str, argv: Sequence[str]) -> Any:
     if flags.settings.recipe:
         flags = parse(schema, command, argv, default=schema(RECIPES[flags.settings.recipe]))
     flags.settings.check()
+    _folder.check_local(flags.out)
     return flags
 
 
@@ -50,7 +54,13 @@ def main(argv: Sequence[str]) -> None:
     flags = parse_with_recipe(Flags, "train", argv)
     if flags.checkpoint_every is not None:
         checks.count("--checkpoint-every", flags.checkpoint_every)
-    _join(flags)
+    stop = StopRequest()
+    # A host that died in start-up would leave the others waiting, so they all stop together.
+    with stop.listening() if _join(flags) else contextlib.nullcontext():
+        _train(flags, stop)
+
+
+def _train(flags: Flags, stop: StopRequest) -> None:
     is_first = jax.process_index() == 0
     console = make_console(quiet=not is_first)
     run = Run(flags.settings, flags.settings.load_data(), flags.out)
@@ -63,7 +73,8 @@ def main(argv: Sequence[str]) -> None:
         f"{len(rates) - sum(rates):.2f} active on average, batches of {settings.batch_size}"
     )
     try:
-        summary = execute(run, console, flags.checkpoint_every, functools.partial(_show, console))
+        show = functools.partial(_show, console)
+        summary = execute(run, console, stop, flags.checkpoint_every, show)
     except FloatingPointError as error:
         kept = " The last good checkpoint is kept." if run.progress.history and flags.out else ""
         raise FloatingPointError(f"{error}{kept} Try a lower --learning-rate.") from error
@@ -74,7 +85,9 @@ def main(argv: Sequence[str]) -> None:
         )
 
 
-def execute(run: Run, console: Console, checkpoint_every: int | None, on_epoch: Any) -> Any:
+def execute(
+    run: Run, console: Console, stop: StopRequest, checkpoint_every: int | None, on_epoch: Any
+) -> Any:
     """Executes a run behind a progress bar."""
     silence_orbax()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -91,15 +104,20 @@ def execute(run: Run, console: Console, checkpoint_every: int | None, on_epoch: 
             on_start=on_start,
             on_step=lambda step: bar.update(task, completed=step),
             on_epoch=on_epoch,
+            stop=stop,
         )
 
 
-def _join(flags: Flags) -> None:
+def _join(flags: Flags) -> bool:
+    """Joins the other hosts, if the flags ask for that."""
     manual = (flags.coordinator, flags.num_processes, flags.process_id)
+    if manual == (None, None, None) and not flags.distributed:
+        return False
+    # This service takes SIGTERM over, and only tells a program that polls it.
+    jax.config.update("jax_enable_preemption_service", False)
     if manual == (None, None, None):
-        if flags.distributed:
-            jax.distributed.initialize()
-        return
+        jax.distributed.initialize()
+        return True
     if flags.coordinator is None or flags.num_processes is None or flags.process_id is None:
         raise UsageError("--coordinator, --num-processes and --process-id go together.")
     if not flags.coordinator.rpartition(":")[2].isdigit() or ":" not in flags.coordinator:
@@ -109,6 +127,7 @@ def _join(flags: Flags) -> None:
             f"--process-id {flags.process_id} must be from 0 to --num-processes less 1."
         )
     jax.distributed.initialize(*manual, cluster_detection_method="deactivate")
+    return True
 
 
 def _show(console: Console, line: dict[str, Any]) -> None:

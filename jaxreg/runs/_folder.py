@@ -1,4 +1,4 @@
-"""The files of a run folder, other than its checkpoints. docs/command-line.md gives the format."""
+"""Locking a run folder, and writing its files. docs/command-line.md gives the format."""
 
 import contextlib
 import fcntl
@@ -8,11 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxreg.runs._settings import flag
+from jaxreg.training._paths import url_scheme
+from jaxreg.training._steps import Damaged
 
 FORMAT = 1
-# These say where the data is and how to read it. The data's fingerprint is compared instead.
-_MAY_CHANGE = ("data", "max_gb", "channels", "image_shape", "recipe")
+
+
+def check_local(folder: str | os.PathLike[str] | None) -> None:
+    """A run needs a lock and atomic renames, which a bucket does not have."""
+    if folder is not None and (scheme := url_scheme(folder)):
+        raise ValueError(
+            f"A run folder cannot be a {scheme}:// URL. Use a folder on a local or shared file "
+            "system, and copy it to or from the bucket."
+        )
 
 
 def write_text(path: Path, text: str) -> None:
@@ -37,7 +45,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}.") from error
+        raise Damaged(f"{path} is damaged: it is not JSON ({error}).") from error
 
 
 @contextlib.contextmanager
@@ -46,58 +54,36 @@ def locked(folder: Path, marker: str) -> Iterator[None]:
     if folder.is_file():
         raise ValueError(f"{folder} is a file. Give --out a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
+    # Hidden files include the lock, which a folder that is refused must not get.
+    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    if names and marker not in names:
+        raise ValueError(f"{folder} is not empty and has no {marker}. Give --out a new folder.")
+    # NFS tells other hosts only of a lock on a file, which must be open for writing: see flock(2).
+    # jaxreg 0.1.0 locks the folder itself, and the shared lock keeps it out.
+    with (
+        _lock(folder, folder / ".lock", os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX),
+        _lock(folder, folder, os.O_RDONLY, fcntl.LOCK_SH),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _lock(folder: Path, path: Path, mode: int, kind: int) -> Iterator[None]:
+    descriptor = os.open(path, mode, 0o666)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise ValueError(
                 f"{folder} is in use by another run. Wait, or change --out."
             ) from error
-        names = [name for name in os.listdir(folder) if not name.startswith(".")]
-        if names and marker not in names:
-            raise ValueError(f"{folder} is not empty and has no {marker}. Give --out a new folder.")
+        except OSError as error:
+            raise OSError(
+                f"Could not lock {folder}: {error.strerror}. Use a file system with flock."
+            ) from error
         yield
     finally:
         os.close(descriptor)
-
-
-def read_description(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    if not path.is_file():
-        raise ValueError(f"{folder} is not a run folder: it has no run.json.")
-    stored = read_json(path)
-    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
-        raise ValueError(f"{path} is damaged: it gives no format version.")
-    if stored["format"] > FORMAT:
-        raise ValueError(
-            f"{folder} has format {stored['format']}, newer than this jaxreg reads ({FORMAT}). "
-            "Upgrade jaxreg."
-        )
-    if missing := {"settings", "input_shape", "classes", "fingerprint"} - set(stored):
-        raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
-    return stored
-
-
-def claim(folder: Path, description: dict[str, Any]) -> None:
-    """Starts a run in the folder, or checks that the one there is the same."""
-    description = json.loads(json.dumps({"format": FORMAT, **description}))
-    if not (folder / "run.json").exists():
-        write_json(folder / "run.json", description)
-        return
-    stored = read_description(folder)
-    changes = [
-        f"{flag(name)} was {old}, now {description['settings'].get(name)}"
-        for name, old in stored["settings"].items()
-        if name not in _MAY_CHANGE and old != description["settings"].get(name)
-    ]
-    if any(stored[name] != description[name] for name in ("fingerprint", "classes")):
-        changes.append(f"the data differs from that of --data {stored['settings']['data']}")
-    if changes:
-        raise ValueError(
-            f"{folder} holds a run with other settings: {'; '.join(changes)}. "
-            "Repeat its command to resume it, or change --out."
-        )
 
 
 def write_metrics(folder: Path, history: list[dict[str, Any]]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,20 +23,6 @@ def _largest(value: int) -> int:
     if jax.process_count() == 1:
         return value
     return int(multihost_utils.process_allgather(np.int32(value)).max())
-
-
-def on_first_host(fn: Callable[[], Any]) -> None:
-    """Runs `fn` in process 0 alone. If it fails, all processes raise, so that none waits."""
-    failed = False
-    try:
-        if jax.process_index() == 0:
-            fn()
-    except Exception:
-        failed = True
-        raise
-    finally:
-        if _largest(failed) and not failed:
-            raise OSError("Process 0 could not use the run folder. Its output gives the cause.")
 
 
 class Interrupted(InterruptedError):
@@ -62,7 +48,8 @@ class StopRequest:
 
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-        previous = {number: signal.signal(number, note) for number in numbers}
+        # Where calls nest, a signal that has come once is not held back again.
+        previous = {n: signal.signal(n, note) for n in numbers if n != self._received}
         try:
             yield
         finally:

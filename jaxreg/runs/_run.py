@@ -16,10 +16,12 @@ import numpy as np
 
 from jaxreg.data import Dataset
 from jaxreg.data._sources import NAMED
-from jaxreg.runs import _folder, _hosts
+from jaxreg.runs import _description, _folder, _hosts
 from jaxreg.runs._learner import Learner, Stored
+from jaxreg.runs._progress import Progress
 from jaxreg.runs._settings import Settings
 from jaxreg.training import Checkpoints, shuffled_batches, train
+from jaxreg.training._hosts import on_first_host
 from jaxreg.training._sharding import place_state
 
 # The training examples that are scored in inference mode, for the train/validation gap.
@@ -27,20 +29,11 @@ _GAP_EXAMPLES = 1000
 _learner = functools.lru_cache(maxsize=1)(Learner)
 
 
-@dataclasses.dataclass
-class Progress:
-    """What a checkpoint holds besides arrays: finished epochs, and sums over the current one."""
-
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    loss: float = 0.0
-    active_depth: float = 0.0
-    seconds: float = 0.0
-
-
 class Run:
     """Trains as `settings` say. With a `folder` it saves there, and resumes from there."""
 
     def __init__(self, settings: Settings, data: Dataset, folder: Path | None = None) -> None:
+        _folder.check_local(folder)
         resolved: Any = settings.resolved(data)
         self.settings = resolved
         self.data, self.folder, self.mesh = data, folder, _hosts.data_mesh()
@@ -67,14 +60,17 @@ class Run:
         on_start: Callable[[int], Any] = lambda step: None,
         on_step: Callable[[int], Any] = lambda step: None,
         on_epoch: Callable[[dict[str, Any]], Any] = lambda line: None,
+        stop: _hosts.StopRequest | None = None,
     ) -> dict[str, Any]:
-        """Runs to the end, and returns the summary."""
-        stop = _hosts.StopRequest()
+        """Runs to the end, and returns the summary. `stop` may have had its signal already."""
+        stop = stop or _hosts.StopRequest()
         with contextlib.ExitStack() as stack:
             stored = self._open(stack)
             step = int(stored.step)
             on_start(step)
             stack.enter_context(stop.listening())
+            if stop.agree():
+                raise self._interrupted(step, stop.agreed)
             while step < self.total_steps:
                 periods = (self.steps_per_epoch, checkpoint_every or self.total_steps)
                 end = min((step // period + 1) * period for period in periods)
@@ -84,7 +80,8 @@ class Run:
                 if ends_epoch:
                     stored = self._end_epoch(stored)
                 if advanced and self._checkpoints:
-                    self._checkpoints.save(stored, dataclasses.asdict(self.progress))
+                    info = dataclasses.asdict(self.progress) | {"description": self.description}
+                    self._checkpoints.save(stored, info)
                 if ends_epoch:
                     self._write(_folder.write_metrics, self.progress.history)
                     on_epoch(self.progress.history[-1])
@@ -103,34 +100,37 @@ class Run:
 
     def _write(self, write: Callable[..., Any], *args: Any) -> None:
         if self.folder:
-            _hosts.on_first_host(lambda: write(self.folder, *args))
+            on_first_host(lambda: write(self.folder, *args))
 
     def _open(self, stack: contextlib.ExitStack) -> Stored:
         """Claims the folder, and returns its newest checkpoint or else the initial state."""
         self._write(lambda folder: stack.enter_context(_folder.locked(folder, "run.json")))
-        self._write(lambda folder: _folder.claim(folder, self.description()))
+        self._write(lambda folder: _description.claim(folder, self.description))
         stored = self.learner.initial(np.uint32(self.settings.seed), *self.data.normalisation())
         stored = place_state(stored, self.mesh) if self.mesh else stored
         if self.folder:
             self._checkpoints = stack.enter_context(Checkpoints(self.folder / "checkpoints"))
             stored, info = self._checkpoints.restore(stored)
-            self.progress = Progress(**info or {})
+            resumes = int(stored.step) > 0
+            self.progress = Progress.from_info(info, self.folder) if resumes else Progress()
             # The checkpoint is the record. A kill may have come before the log caught up with it.
-            self._write(self._catch_up_log)
+            self._write(self._catch_up_log, resumes)
         return stored
 
-    def _catch_up_log(self, folder: Path) -> None:
-        log = folder / "metrics.jsonl"
-        if self.progress.history:
-            _folder.write_metrics(folder, self.progress.history)
-        elif log.exists():
+    def _catch_up_log(self, folder: Path, resumes: bool) -> None:
+        has_log = (folder / "metrics.jsonl").exists()
+        if has_log and not resumes:
             raise ValueError(f"{folder} has results but no checkpoint to resume. Change --out.")
+        if has_log or self.progress.history:
+            _folder.write_metrics(folder, self.progress.history)
 
+    @functools.cached_property
     def description(self) -> dict[str, Any]:
         """What run.json holds."""
         source = self.settings.data
         source = source if source in NAMED else str(Path(source).expanduser().resolve())
         return {
+            "format": _folder.FORMAT,
             "settings": dataclasses.asdict(self.settings) | {"data": source},
             "input_shape": self.data.input_shape,
             "classes": self.data.classes,

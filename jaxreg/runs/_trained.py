@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxreg._functional.keys import reseeded
+from jaxreg.runs import _description, _folder
 from jaxreg.runs._classifier import Classifier
-from jaxreg.runs._folder import read_description
 from jaxreg.runs._learner import Learner
+from jaxreg.runs._progress import Progress
 from jaxreg.runs._settings import Settings
 from jaxreg.training import Checkpoints
 
@@ -20,24 +22,24 @@ class Trained:
     """The description of a run, and the weights that its newest checkpoint selects."""
 
     def __init__(self, folder: Path) -> None:
-        self.description = stored = read_description(folder)
-        try:
-            self.settings = Settings(**stored["settings"])
-        except TypeError as error:
-            raise ValueError(
-                f"{folder / 'run.json'} is damaged, or from a newer jaxreg: {error}"
-            ) from error
+        _folder.check_local(folder)
+        self.description = stored = _description.read(folder)
+        self.settings = Settings(**stored["settings"])
         self.learner = Learner(self.settings, stored["input_shape"], stored["classes"], 1, None)
         features = jnp.zeros(stored["input_shape"][-1])
         like = jax.eval_shape(self.learner.initial, jnp.uint32(0), features, features)
-        info = None
-        if (folder / "checkpoints").is_dir():
-            with Checkpoints(folder / "checkpoints", read_only=True) as checkpoints:
-                state, info = checkpoints.restore(like)
-        if info is None:
+        with Checkpoints(folder / "checkpoints", read_only=True) as checkpoints:
+            state, info = checkpoints.restore(like)
+        if state is like:
             raise ValueError(f"{folder} has no checkpoint yet. Let it train for an epoch.")
-        self.step = int(state.step)
-        self.weights: Any = state.selected if info["history"] else (state.params, state.model_state)
+        self.step, history = int(state.step), Progress.from_info(info, folder).history
+        self.weights: Any = state.selected if history else (state.params, state.model_state)
+
+    @property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of each channel or feature of the training data."""
+        state = self.weights[1]
+        return np.asarray(state["mean"][...]), np.asarray(state["std"][...])
 
 
 def load_model(run: str | os.PathLike[str], *, seed: int = 0) -> Classifier:

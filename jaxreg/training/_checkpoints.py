@@ -1,139 +1,188 @@
 """Saving and restoring a `TrainState` with Orbax."""
 
-import glob
+import functools
+import io
+import json
 import os
+import warnings
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from etils import epath
 
-FORMAT = 1
-
-
-def _named_arrays(tree: Any) -> dict[str, Any]:
-    """Leaves by path, with keys as their raw data. These names are part of the stored format."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): (
-            jax.random.key_data(_concrete(leaf)) if _is_key(leaf) else leaf
-        )
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
-def _concrete(key: Any) -> jax.Array:
-    return jnp.zeros(key.shape, key.dtype) if isinstance(key, jax.ShapeDtypeStruct) else key
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+from jaxreg._functional import checks
+from jaxreg.training import _leaves, _steps
+from jaxreg.training._hosts import on_first_host
+from jaxreg.training._paths import url_scheme
 
 
 class Checkpoints:
-    """A folder of checkpoints, of which the newest `keep` stay. Use it in a `with` statement.
+    """A folder of checkpoints. Use it in a `with` statement, or call `close`.
 
-    A checkpoint appears whole or not at all, and an older one goes only after that. On several
-    hosts every process makes the same calls. `read_only` opens a folder that another run writes.
+    A checkpoint appears whole or not at all. Only then do earlier steps go, until `keep` remain;
+    `keep=None` keeps all. On several hosts every process makes the same calls. `read_only` opens a
+    folder that another run writes, and changes nothing in it.
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str], *, keep: int = 2, read_only: bool = False
+        self, directory: str | os.PathLike[str], *, keep: int | None = 2, read_only: bool = False
     ) -> None:
-        import orbax.checkpoint as ocp  # It takes a second to import.
+        from jaxreg.training._orbax import Store  # It takes a second to import.
 
-        self._ocp, self._directory = ocp, os.fspath(directory)
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=None if read_only else keep,
-            create=not read_only,
-            cleanup_tmp_directories=not read_only,
-            enable_async_checkpointing=False,
-        )
-        path = self._directory if "://" in self._directory else os.path.abspath(self._directory)
-        # Orbax merges its OCDBT parts through a glob. With a bracket in the path it finds none,
-        # and writes a checkpoint that cannot be read.
-        handlers = {
-            "state": ocp.PyTreeCheckpointHandler(use_ocdbt=glob.escape(path) == path),
-            "info": ocp.JsonCheckpointHandler(),
-        }
-        self._manager = ocp.CheckpointManager(path, options=options, item_handlers=handlers)
+        self._keep = None if keep is None or read_only else checks.count("keep", keep)
+        self._read_only, path = read_only, os.fspath(directory)
+        if "://" not in path:
+            if url_scheme(path):
+                raise ValueError(f"{path} is a URL that has lost a slash. Pass it as a string.")
+            path = os.path.abspath(path)
+        self._directory = epath.Path(path)
+        if not read_only:
+            on_first_host(lambda: self._directory.mkdir(parents=True, exist_ok=True))
+        self._store = Store(self._directory)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._manager.close()
+        self.close()
+
+    def close(self) -> None:
+        """Frees Orbax's resources. Every save has finished by then."""
+        self._store.close()
 
     @property
     def latest_step(self) -> int | None:
-        """The step of the newest checkpoint, or None if there is none."""
-        return self._manager.latest_step()
+        """The highest step in the folder now, or None if there is none."""
+        return max(_steps.listed(self._directory), default=None)
 
     def save(self, state: Any, info: Any = None) -> None:
         """Stores `state` under its step, with `info`, which is any value that JSON can hold.
 
+        If the folder has later steps, they stay, and there is a warning.
+
         Raises:
           FloatingPointError: If a parameter is not finite. Nothing is written.
-          OSError: If the write fails, as on a full disk.
+          OSError: If the step is there already, the folder is `read_only`, or the write fails.
         """
-        step, args = int(state.step), self._ocp.args
-        if not _all_finite(state.params):
+        if self._read_only:
+            raise io.UnsupportedOperation(f"{self._directory} was opened with read_only=True.")
+        step, arrays = checks.count("state.step", int(state.step), 0), _leaves.named(state)
+        if not all(map(_is_finite, jax.tree.leaves(state.params))):
             raise FloatingPointError(f"The parameters are not finite after step {step}.")
-        items = args.Composite(
-            state=args.PyTreeSave(_named_arrays(state)),
-            info=args.JsonSave({"format": FORMAT, "info": info}),
-        )
+        # Orbax cannot store an array of size zero.
+        empty = {name: array.shape for name, array in arrays.items() if not array.size}
+        stored = {name: _leaves.storable(a) for name, a in arrays.items() if name not in empty}
+        header = {"format": _steps.FORMAT, "info": info, "empty": empty}
+        json.dumps(header)  # Fails before anything is written, and in every process.
         try:
-            self._manager.save(step, args=items, force=True)
+            latest = on_first_host(lambda: self._make_room(step))
+            self._store.write(self._directory / str(step), stored, header)
         except (OSError, ValueError) as error:
             raise OSError(
                 f"Could not save step {step} in {self._directory}; earlier checkpoints are "
-                f"intact. {str(error).split(' [')[0]}"
+                f"intact. {_cause(error)}"
             ) from error
+        if self._keep:
+            on_first_host(functools.partial(_steps.prune, self._directory, step, self._keep))
+        if latest > step:
+            warnings.warn(
+                f"Saved step {step}, but {self._directory} has step {latest}, which stays and is "
+                "the one to be restored. Give a new run a new folder.",
+                stacklevel=2,
+            )
+
+    def _make_room(self, step: int) -> int:
+        """Checks that saving `step` overwrites nothing, and returns the highest other step."""
+        _steps.remove_unfinished(self._directory)
+        steps = _steps.listed(self._directory)
+        if step in steps:
+            _, damage = _steps.inspect(self._directory / str(step))
+            if not damage:
+                raise FileExistsError(f"Step {step} already exists.")
+            _steps.set_aside(self._directory / str(step))
+        return max(steps, default=step)
 
     def restore(self, like: Any) -> tuple[Any, Any]:
-        """The newest `(state, info)`, or `(like, None)` if there is no checkpoint.
+        """The newest intact `(state, info)`, or `(like, None)` if there is no checkpoint.
 
-        `like`, such as a fresh `init_state`, gives the structure and the shardings. The number of
-        devices need not be the one that saved.
+        `like`, such as a fresh `init_state`, gives the structure, the dtypes and the placement.
+        The number of devices need not be the one that saved. A damaged step that is passed over
+        gives a warning and, unless `read_only`, is renamed to `STEP.damaged`.
+
+        Raises:
+          ValueError: If every step is damaged, or the newest is of another model.
         """
-        step, ocp = self.latest_step, self._ocp
-        if step is None:
-            return like, None
-        stored = self._manager.restore(step, args=ocp.args.Composite(info=ocp.args.JsonRestore()))
-        if stored.info["format"] > FORMAT:
+        damaged: dict[int, str] = {}
+        while True:
+            # Listed afresh each time, since a writer may replace a step while it is being read.
+            steps = on_first_host(lambda: _steps.listed(self._directory))
+            step = max(set(steps) - set(damaged), default=None)
+            if step is None:
+                break
+            try:
+                arrays, info = self._read(self._directory / str(step), _leaves.named(like))
+            except _steps.Damaged as error:
+                damaged[step] = str(error)
+                continue
+            state = _leaves.rebuilt(like, arrays)
+            self._pass_over({s: cause for s, cause in damaged.items() if s > step}, step)
+            return state, info
+        if damaged:
+            causes = "; ".join(f"step {step}: {cause}" for step, cause in damaged.items())
             raise ValueError(
-                f"{self._directory} has checkpoint format {stored.info['format']}, and this "
-                f"jaxreg reads up to {FORMAT}. Upgrade jaxreg."
+                f"Every checkpoint in {self._directory} is damaged ({causes}). Nothing was "
+                "changed. Put back a copy, or start again in a new folder."
             )
-        wanted = _named_arrays(like)
-        how = {
-            name: ocp.ArrayRestoreArgs(sharding=leaf.sharding)
-            if isinstance(getattr(leaf, "sharding", None), NamedSharding)
-            else ocp.RestoreArgs(restore_type=np.ndarray)
-            for name, leaf in wanted.items()
-        }
-        items = ocp.args.Composite(state=ocp.args.PyTreeRestore(wanted, restore_args=how))
+        return like, None
+
+    def _pass_over(self, damaged: dict[int, str], restored: int) -> None:
+        for step, cause in damaged.items():
+            if not self._read_only:
+                on_first_host(functools.partial(_steps.set_aside, self._directory / str(step)))
+            warnings.warn(
+                f"Step {step} in {self._directory} is damaged: {cause}. Its files are kept, and "
+                f"step {restored} is used.",
+                stacklevel=3,
+            )
+
+    def _read(self, folder: epath.Path, wanted: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        header, damage = on_first_host(lambda: _steps.inspect(folder))
+        if damage:
+            raise _steps.Damaged(damage)
+        filled = {name: leaf for name, leaf in wanted.items() if leaf.size}
         try:
-            arrays = self._manager.restore(step, args=items).state
-            for name, leaf in wanted.items():
-                if arrays[name].shape != leaf.shape:
-                    raise ValueError(f"{name} has shape {arrays[name].shape}, not {leaf.shape}.")
+            difference = _difference(self._store.shapes(folder) | header["empty"], wanted)
+            arrays = {} if difference else self._store.read(folder, filled)
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
+            if header["format"] == 1:  # It has no checksums, so this is how its damage shows.
+                raise _steps.Damaged(f"state/ cannot be read ({_cause(error)})") from error
+            _steps.verified_header(folder)  # Raises if a writer has removed the step meanwhile.
+            raise ValueError(f"Could not read {folder}. {_cause(error)}") from error
+        if difference:
             raise ValueError(
-                f"Step {step} in {self._directory} is damaged, or is of another model or "
-                f"optimiser. {str(error).split(' [')[0]}"
-            ) from error
-        leaves, tree = jax.tree.flatten(like)
-        restored = (
-            jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(_concrete(leaf)))
-            if _is_key(leaf)
-            else jnp.asarray(arrays[name])
-            for name, leaf in zip(wanted, leaves, strict=True)
-        )
-        return jax.tree.unflatten(tree, restored), stored.info["info"]
+                f"Step {folder.name} in {self._directory} is of another model or optimiser: "
+                f"{difference}."
+            )
+        empty = {name: np.zeros(wanted[name].shape, wanted[name].dtype) for name in header["empty"]}
+        return arrays | empty, header["info"]
+
+
+def _difference(shapes: dict[str, Any], wanted: dict[str, Any]) -> str | None:
+    for name, leaf in wanted.items():
+        if name not in shapes:
+            return f"it lacks {name}"
+        if tuple(shapes[name]) != leaf.shape:
+            return f"{name} has shape {tuple(shapes[name])}, not {leaf.shape}"
+    return next((f"it also has {name}" for name in shapes if name not in wanted), None)
+
+
+def _cause(error: Exception) -> str:
+    """The message on one line, less TensorStore's source locations."""
+    return " ".join(str(error).split(" [")[0].split())
 
 
 @jax.jit
-def _all_finite(tree: Any) -> jax.Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()

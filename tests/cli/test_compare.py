@@ -1,10 +1,12 @@
 import json
 import shutil
+import signal
 
 import pytest
 from scipy import stats
 
 from jaxreg.runs._comparison import compare
+from jaxreg.runs._run import Run
 from tests.cli.common import TINY, jaxreg
 
 
@@ -78,3 +80,14 @@ def test_compares_and_resumes(tmp_path, capsys):
 )
 def test_bad_variants(vary, cause, capsys):
     assert cause in jaxreg(capsys, "compare", "--vary", vary, status=2)
+
+
+def test_a_signal_outlives_a_run_that_diverges(tmp_path, monkeypatch, capsys):
+    def diverge(*args):
+        signal.raise_signal(signal.SIGTERM)
+        raise FloatingPointError("The loss is nan at step 1.")
+
+    monkeypatch.setattr(Run, "train", diverge)
+    error = jaxreg(capsys, "compare", *TINY, "--out", tmp_path, status=128 + signal.SIGTERM)
+    assert "Stopped after rate=0, seed 0" in error
+    assert [path.parent.name for path in tmp_path.glob("*/*/diverged.json")] == ["seed-0"]

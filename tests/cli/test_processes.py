@@ -4,7 +4,6 @@ import os
 import random
 import resource
 import signal
-import socket
 import time
 
 import pytest
@@ -14,6 +13,7 @@ from jaxreg.runs._run import Run
 from jaxreg.runs._settings import Settings
 from tests.cli.common import TINY, metrics
 from tests.helpers import assert_close, finish, start
+from tests.training.addresses import free_address
 
 
 def train(out, *flags, epochs=3, **options):
@@ -82,9 +82,7 @@ def test_signals_save_first_and_a_full_disk_loses_nothing(tmp_path, unbroken):
 
 
 def test_two_processes_equal_one_and_restore_on_other_devices(tmp_path, unbroken):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     flags = ["--coordinator", address, "--num-processes", 2, "--checkpoint-every", 5]
     processes = [train(tmp_path, *flags, "--process-id", i) for i in range(2)]
     try:
@@ -105,3 +103,26 @@ def test_a_signal_after_the_last_step_is_not_lost(tmp_path):
     with pytest.raises(InterruptedError, match=f"Stopped after step {run.total_steps}"):
         run.execute(on_epoch=lambda line: signal.raise_signal(signal.SIGTERM))
     assert (tmp_path / "summary.json").exists()
+
+
+SIGNAL_WHILE_LOADING = """
+import os, signal, sys
+from jaxreg.cli import main
+from jaxreg.runs._settings import Settings
+
+load = Settings.load_data
+Settings.load_data = lambda self: (os.kill(os.getpid(), signal.SIGTERM), load(self))[1]
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_a_signal_during_start_up_stops_every_process(tmp_path):
+    flags = ["--coordinator", free_address(), "--num-processes", 2, "--process-id"]
+    command = ["train", *TINY, "--epochs", 3, "--out", tmp_path, *flags]
+    processes = [start("-m", "jaxreg", *command, 0), start("-c", SIGNAL_WHILE_LOADING, *command, 1)]
+    try:
+        for process in processes:
+            assert "Stopped after step 0." in finish(process, 128 + signal.SIGTERM)
+    finally:
+        for process in processes:
+            process.kill()

@@ -1,4 +1,6 @@
 import json
+import warnings
+from pathlib import Path
 
 import chex
 import jax
@@ -9,7 +11,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxreg.training import Checkpoints, init_state
-from tests.helpers import needs_four_devices, normal
+from jaxreg.training._orbax import Store
+from tests.helpers import ROOT, finish, needs_four_devices, normal, start
+from tests.training.addresses import free_address
 
 
 def make(seed, step=0, size=8):
@@ -66,3 +70,157 @@ def test_another_model_and_a_newer_format_are_refused(tmp_path):
         (tmp_path / "0/info/metadata").write_text(json.dumps({"format": 99}))
         with pytest.raises(ValueError, match="format 99"):
             checkpoints.restore(make(0))
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_a_later_step_never_goes_for_an_earlier_one(tmp_path):
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(make(0, 100))
+        checkpoints.save(make(0, 200))
+        for step in (10, 20, 30):
+            with pytest.warns(UserWarning, match=f"Saved step {step}, but .* has step 200"):
+                checkpoints.save(make(0, step))
+        with pytest.raises(OSError, match="Step 200 already exists"):
+            checkpoints.save(make(1, 200))
+        chex.assert_trees_all_equal(raw(checkpoints.restore(make(2))[0]), raw(make(0, 200)))
+    assert names(tmp_path) == ["100", "20", "200", "30"]
+
+
+def test_keep_is_a_count_or_none(tmp_path):
+    with pytest.raises(ValueError, match="keep=0"):
+        Checkpoints(tmp_path, keep=0)
+    (tmp_path / "7.orbax-checkpoint-tmp").mkdir()
+    checkpoints = Checkpoints(tmp_path, keep=None)
+    for step in range(3):
+        checkpoints.save(make(0, step))
+    checkpoints.close()
+    assert names(tmp_path) == ["0", "1", "2"]
+
+
+def test_a_reader_follows_the_writer_and_changes_nothing(tmp_path, monkeypatch):
+    reader = Checkpoints(tmp_path / "new", read_only=True)
+    assert reader.latest_step is None and not names(tmp_path)
+    with reader, Checkpoints(tmp_path / "new", keep=1) as writer:
+        for step in (1, 2):
+            writer.save(make(step, step))
+            assert reader.latest_step == reader.restore(make(0))[0].step == step
+        with pytest.raises(OSError, match="read_only"):
+            reader.save(make(0, 9))
+
+        def overtaken(*args):
+            monkeypatch.undo()
+            writer.save(make(3, 3))
+            return Store.read(*args)
+
+        monkeypatch.setattr(Store, "read", overtaken)
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            chex.assert_trees_all_equal(raw(reader.restore(make(0))[0]), raw(make(3, 3)))
+    assert names(tmp_path / "new") == ["3"]
+
+
+def test_restores_the_dtypes_of_like(tmp_path):
+    def having(**values):
+        return make(0)._replace(model_state={k: jnp.asarray(v) for k, v in values.items()})
+
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(having(a=jnp.float32(1e6), b=jnp.int32(300)))
+        like = having(a=jnp.bfloat16(0), b=jnp.int16(0))
+        for each in (like, jax.eval_shape(lambda: like)):
+            want = having(a=jnp.bfloat16(1e6), b=jnp.int16(300))
+            chex.assert_trees_all_equal(raw(checkpoints.restore(each)[0]), raw(want), strict=True)
+        for a, b, cause in (("float16", "int32", "float16"), ("float32", "int8", "int8")):
+            with pytest.raises(ValueError, match=f"{cause} cannot hold"):
+                checkpoints.restore(having(a=jnp.zeros((), a), b=jnp.zeros((), b)))
+
+
+@needs_four_devices
+def test_restores_the_placement_of_like(tmp_path):
+    device = jax.devices()[2]
+    pinned = jax.device_put(make(0), device)
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), pinned
+    )
+    with jax.default_device(device):
+        free = make(0)
+    with Checkpoints(tmp_path) as checkpoints:
+        apart = {
+            k: jax.device_put(v, d)
+            for (k, v), d in zip(make(1).params.items(), jax.devices(), strict=False)
+        }
+        checkpoints.save(make(1)._replace(params=apart))
+        for like in (pinned, abstract, free):
+            state = checkpoints.restore(like)[0]
+            assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(state))
+            assert state.params["w"].committed == (like is not free)
+
+
+def test_empty_arrays_and_odd_leaves(tmp_path):
+    def odd(seed):
+        state = {"none": jnp.zeros((0, 3), jnp.int8), "a/~/b": normal(2, seed=seed), "n": seed}
+        return make(seed)._replace(model_state=state)
+
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(odd(1))
+        state = checkpoints.restore(odd(0))[0]
+        chex.assert_trees_all_equal(raw(state), raw(odd(1)))
+        assert state.model_state["none"].dtype == jnp.int8
+        like = odd(0)._replace(model_state=odd(0).model_state | {"none": jnp.zeros((0, 4))})
+        with pytest.raises(ValueError, match=r"none has shape \(0, 3\)"):
+            checkpoints.restore(like)
+        with pytest.raises(ValueError, match=r"the path model_state\.a\.b"):
+            checkpoints.save(make(0, 1)._replace(model_state={"a.b": 1, "a": {"b": 2}}))
+        with pytest.raises(TypeError, match="JSON"):
+            checkpoints.save(make(0, 1), {1, 2})
+    assert names(tmp_path) == ["0"]
+
+
+def test_a_url_that_pathlib_has_mangled_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="URL"):
+        Checkpoints(Path("scheme://bucket/run"))
+    assert not names(tmp_path)
+
+
+def test_format_2_opens_whole():
+    """The fixture must never be made again: see its README."""
+    want = {"w": jnp.arange(6.0).reshape(2, 3), "half": jnp.ones(2, jnp.bfloat16)}
+    want = init_state(jax.random.key(7), want, optax.sgd(0.1, 0.9), {"none": jnp.zeros((0, 3))})
+    with Checkpoints(ROOT / "tests/fixtures/checkpoints-format-2", read_only=True) as checkpoints:
+        state, info = checkpoints.restore(jax.eval_shape(lambda: want))
+    chex.assert_trees_all_equal(raw(state), raw(want._replace(step=jnp.int32(5))), strict=True)
+    assert info == {"note": "format 2"}
+
+
+TWO_PROCESSES = """
+import sys, jax, optax, pytest
+from pathlib import Path
+from jaxreg.training import Checkpoints, init_state
+
+address, rank, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate")
+make = lambda w: init_state(jax.random.key(0), {"w": w}, optax.adam(0.1))
+with Checkpoints(folder) as checkpoints:
+    checkpoints.save(make(3.0), "first")
+    checkpoints.save(make(4.0)._replace(step=1))
+    with pytest.raises(OSError, match="already exists"):
+        checkpoints.save(make(3.0))
+    if rank == 0:
+        (folder / "1/info/metadata").write_text("")
+    with pytest.warns(UserWarning, match="Step 1 .* damaged"):
+        state, info = checkpoints.restore(make(0.0))
+print("restored", state.params["w"], info)
+"""
+
+
+def test_two_processes_save_a_fresh_state_and_agree_on_damage(tmp_path):
+    address = free_address()
+    processes = [start("-c", TWO_PROCESSES, address, rank, tmp_path) for rank in range(2)]
+    try:
+        assert all("restored 3.0 first" in finish(process) for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert names(tmp_path) == ["0", "1.damaged"]

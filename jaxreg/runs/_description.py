@@ -1,0 +1,100 @@
+"""run.json, which describes a run. Each checkpoint has a copy, which stands in if it is damaged."""
+
+import json
+import shutil
+import types
+import typing
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxreg.runs._folder import FORMAT, read_json, write_json
+from jaxreg.runs._settings import Settings, flag
+from jaxreg.training import _steps
+from jaxreg.training._steps import Damaged
+
+# These say where the data is and how to read it. The data's fingerprint is compared instead.
+_MAY_CHANGE = ("data", "max_gb", "channels", "image_shape", "recipe")
+# `Settings.resolved` fills these in before a run starts.
+_RESOLVED = ("model", "depth", "width", "norm", "optimizer", "learning_rate", "epochs", "augment")
+
+
+def read(folder: Path) -> dict[str, Any]:
+    return _read(folder)[0]
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], bool]:
+    """The description, and whether it comes from run.json."""
+    path = folder / "run.json"
+    if not path.is_file():
+        raise ValueError(f"{folder} is not a run folder: it has no run.json.")
+    try:
+        return _checked(path, read_json(path)), True
+    except Damaged as error:
+        info = _steps.newest_info(folder / "checkpoints")
+        if not isinstance(info, dict) or "description" not in info:
+            raise Damaged(f"{error} No checkpoint has a copy of it. Put back your own.") from error
+        warnings.warn(f"{error} It is kept, and a checkpoint's copy is used.", stacklevel=1)
+        return _checked(path, info["description"]), False
+
+
+def _checked(path: Path, stored: Any) -> dict[str, Any]:
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise Damaged(f"{path} is damaged: it gives no format version.")
+    if stored["format"] > FORMAT:
+        raise ValueError(
+            f"{path.parent} has format {stored['format']}, newer than this jaxreg reads "
+            f"({FORMAT}). Upgrade jaxreg."
+        )
+    kinds = {"settings": dict, "input_shape": tuple[int, ...], "classes": list, "fingerprint": str}
+    for name, kind in kinds.items():
+        if not (stored.get(name) and _is_a(stored[name], kind)):
+            raise Damaged(f"{path} is damaged: {name} is {json.dumps(stored.get(name))}.")
+    settings, hints = stored["settings"], typing.get_type_hints(Settings)
+    for name in (*_RESOLVED, *settings):
+        value = settings.get(name)
+        if name not in hints or not _is_a(value, hints[name]):
+            raise Damaged(
+                f"{path} is damaged, or from a newer jaxreg: {name} is {json.dumps(value)}."
+            )
+        if value is None and name in _RESOLVED:
+            raise Damaged(f"{path} is damaged: its settings lack {name}.")
+    return stored
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    """Whether a value from JSON has the type `hint`."""
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return value in args
+    if origin in (typing.Union, types.UnionType):
+        return any(_is_a(value, arg) for arg in args)
+    if origin is tuple:
+        return isinstance(value, list) and all(_is_a(item, args[0]) for item in value)
+    return isinstance(value, int | float if hint is float else hint)
+
+
+def claim(folder: Path, description: dict[str, Any]) -> None:
+    """Starts a run in the folder, or checks that the one there is the same."""
+    path, description = folder / "run.json", json.loads(json.dumps(description))
+    if not path.exists():
+        write_json(path, description)
+        return
+    stored, is_intact = _read(folder)
+    changes = [
+        f"{flag(name)} was {old}, now {description['settings'].get(name)}"
+        for name, old in stored["settings"].items()
+        if name not in _MAY_CHANGE and old != description["settings"].get(name)
+    ]
+    if any(stored[name] != description[name] for name in ("fingerprint", "classes")):
+        source = stored["settings"].get("data")
+        changes.append(f"the data differs from that of --data {source}")
+    if changes:
+        raise ValueError(
+            f"{folder} holds a run with other settings: {'; '.join(changes)}. "
+            "Repeat its command to resume it, or change --out."
+        )
+    if not is_intact:
+        # A copy, so that a kill here does not leave the folder without run.json.
+        shutil.copyfile(path, _steps.damaged_name(path))
+        write_json(path, stored)

@@ -1,0 +1,132 @@
+"""The step folders of a checkpoint directory: listing, checksums and removal.
+
+In a step folder, Orbax writes the arrays to `state/` and a JSON header to `info/metadata`. Since
+format 2, `checksums.json` has the SHA-256 of all their files.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+FORMAT = 2
+_HEADER, _CHECKSUMS = "info/metadata", "checksums.json"
+
+
+class Damaged(ValueError):
+    """A file or folder is not as it was written."""
+
+
+def write_checksums(folder: epath.Path) -> None:
+    files = sorted(file for item in ("info", "state") for file in _files(folder, item))
+    checksums = {file: _sha256(folder / file) for file in files}
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=0))
+
+
+def _files(root: epath.Path, folder: str) -> Iterator[str]:
+    for path in (root / folder).iterdir():
+        name = f"{folder}/{path.name}"
+        if not path.name.startswith(".nfs"):  # NFS's name for a file that is deleted but open.
+            yield from _files(root, name) if path.is_dir() else [name]
+
+
+def _sha256(path: epath.Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def listed(directory: epath.Path) -> list[int]:
+    """The steps that are there now, ascending."""
+    from orbax.checkpoint import utils
+
+    return sorted(
+        int(path.name)
+        for path in (directory.iterdir() if directory.is_dir() else ())
+        if re.fullmatch("0|[1-9][0-9]*", path.name) and utils.is_checkpoint_finalized(path)
+    )
+
+
+def verified_header(folder: epath.Path) -> dict[str, Any]:
+    """The `format`, the user's `info`, and the shapes of the `empty` arrays of an intact step."""
+    try:
+        header = _read_object(folder, _HEADER)
+        if type(header.get("format")) is not int:
+            raise Damaged(f"{_HEADER} gives no format version")
+        if header["format"] > FORMAT:
+            raise ValueError(
+                f"{folder} has checkpoint format {header['format']}, and this jaxreg reads up to "
+                f"{FORMAT}. Upgrade jaxreg."
+            )
+        if header["format"] != 1 or (folder / _CHECKSUMS).exists():
+            _verify(folder)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        name = str(error.filename).removeprefix(f"{folder}/")
+        raise Damaged(f"{name} is missing") from error
+    if "info" not in header:
+        raise Damaged(f"{_HEADER} is incomplete")
+    return {"empty": {}, **header}
+
+
+def _verify(folder: epath.Path) -> None:
+    checksums = _read_object(folder, _CHECKSUMS)
+    if _HEADER not in checksums or "\0" in "".join(checksums):
+        raise Damaged(f"{_CHECKSUMS} is incomplete")
+    for name, checksum in checksums.items():
+        if _sha256(folder / name) != checksum:
+            raise Damaged(f"{name} fails its checksum")
+
+
+def _read_object(folder: epath.Path, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads((folder / name).read_bytes())
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise Damaged(f"{name} is not a JSON object")
+    return value
+
+
+def inspect(folder: epath.Path) -> tuple[Any, str | None]:
+    """The header of an intact step, or the damage of another."""
+    try:
+        return verified_header(folder), None
+    except Damaged as error:
+        return None, str(error)
+
+
+def newest_info(directory: os.PathLike[str]) -> Any:
+    """The `info` of the newest intact step, or None."""
+    root = epath.Path(os.path.abspath(directory))
+    headers = (inspect(root / str(step))[0] for step in reversed(listed(root)))
+    return next((header["info"] for header in headers if header), None)
+
+
+def damaged_name(path: Any) -> Any:
+    """A free name under which to keep a damaged file or folder."""
+    suffixes = itertools.chain([""], (f"-{i}" for i in itertools.count(2)))
+    names = (path.parent / f"{path.name}.damaged{suffix}" for suffix in suffixes)
+    return next(name for name in names if not name.exists())
+
+
+def set_aside(path: Any) -> None:
+    path.rename(damaged_name(path))
+
+
+def remove_unfinished(directory: epath.Path) -> None:
+    """Deletes what saves that were killed have left."""
+    from orbax.checkpoint import utils
+
+    for path in directory.iterdir():
+        if utils.TMP_DIR_SUFFIX in path.name and path.is_dir():
+            path.rmtree()
+
+
+def prune(directory: epath.Path, saved: int, keep: int) -> None:
+    """Keeps `keep` steps up to the one just saved, and every later one."""
+    for step in [step for step in listed(directory) if step <= saved][:-keep]:
+        (directory / str(step)).rmtree()
