@@ -32,6 +32,10 @@ def on_first_host(fn: Callable[[], Any]) -> Any:
 def _broadcast(value: Any) -> Any:
     text = json.dumps(value).encode()
     # Each size compiles a program of its own, so there are few of them.
-    size = int(multihost_utils.broadcast_one_to_all(np.int32(1 << len(text).bit_length())))
-    padded = np.frombuffer(text.ljust(size)[:size], np.uint8)
-    return json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes())
+    size = int(_first(np.int32(1 << len(text).bit_length())))
+    return json.loads(_first(np.frombuffer(text.ljust(size)[:size], np.uint8)).tobytes())
+
+
+def _first(array: Any) -> np.ndarray:
+    # Between CPU processes, JAX 0.12.1's `broadcast_one_to_all` can hang after a save.
+    return multihost_utils.process_allgather(array)[0]
