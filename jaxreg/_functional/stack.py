@@ -21,7 +21,7 @@ from jaxreg._functional.shards import agreed_gate, mapped_axes
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg._functional.stack_gates import checked_rates, layer_keys, mean_depth, sample_layers
 from jaxreg._functional.stack_slots import Slots
-from jaxreg._functional.state import Carried
+from jaxreg._functional.state import Carried, _by_path
 from jaxreg._xla.gated_scan import gated_scan, suits_gated_scan
 from jaxreg._xla.remat import Remat
 from jaxreg._xla.tracing import is_traced
@@ -104,13 +104,11 @@ class _Call:
         shared = not is_traced(self.rates) and len(set(self.rates)) == 1
         self.rate = float(self.rates[0]) if shared else None
         self.stacked = {"state": state, "per_layer": per_layer, "scale": self._scales()}
-        self.old = {
-            jax.tree_util.keystr(path): leaf
-            for path, leaf in jax.tree.leaves_with_path({"state": state})
-        }
+        self.old = _by_path({"state": state})
 
     def after(self, changes: dict[str, Any]) -> Any:
-        return self.carried.after(self.old | changes)
+        """The stacked `state` and `aux`."""
+        return jax.tree.map((self.old | changes).__getitem__, self.paths)
 
     def by_layers(self, key: Any, gates: Any) -> Any:
         """Every layer has a step of the scan, and a gate of its own."""
@@ -243,8 +241,9 @@ class _Call:
     def _changes(self, own: dict[str, Any], out: Any, state: Any) -> Any:
         """The stream, and what else must leave the scan: `aux`, and the state that changed."""
         y, aux = out if self.stack.has_aux else (out, None)
-        self.carried = Carried({"state": own["state"]})
-        return y, self.carried.changes({"state": state, "aux": aux})
+        after = {"state": state, "aux": aux}
+        self.paths = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), after)
+        return y, Carried({"state": own["state"]}).changes(after)
 
 
 def _zeros(aval: Any) -> jax.Array:

@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
+
+from jaxreg._xla import backend
 
 # Its operands are the gates, then the constants, the carry and the scanned arrays. `sizes` holds
 # the numbers of constants and of carried arrays.
@@ -25,7 +27,10 @@ _scan_p.multiple_results = True
 
 
 def suits_gated_scan(arrays: Any) -> bool:
-    """Only on one CPU device. Elsewhere sharding and checkpoint policies must see a plain scan."""
+    """Whether to trace the primitive, which hides its body from sharding and checkpoint policies.
+
+    Lowering comes too late to undo that, so a mesh or an accelerator gets a plain scan at once.
+    """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))
     return jax.default_backend() == "cpu" and all(
         mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes)
@@ -177,10 +182,8 @@ def _is_inexact(value: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(value), jnp.inexact)
 
 
-_scan_p.def_impl(_in_place)
+backend.define(_scan_p, _plain, _in_place)
 _scan_p.def_abstract_eval(_types)
 ad.primitive_jvps[_scan_p] = _jvp
 ad.primitive_transposes[_scan_p] = _transpose
 batching.primitive_batchers[_scan_p] = _batch
-mlir.register_lowering(_scan_p, mlir.lower_fun(_plain, multiple_results=True))
-mlir.register_lowering(_scan_p, mlir.lower_fun(_in_place, multiple_results=True), platform="cpu")

@@ -141,6 +141,34 @@ def test_every_layer_dropped():
     assert_close((value, dw, dx), ((X**2).sum(), 0 * W, 2 * X))
 
 
+@pytest.mark.parametrize("mode", ["fixed-depth", "batch"])
+def test_a_pytree_stream_under_strict_checks(mode):
+    def two_streams(w, x, scale):
+        x["image"] = x["image"] + scale * x["image"] @ w
+        return x | {"depth": x["depth"] + 1}
+
+    def run(w):
+        x = {"image": X, "depth": jnp.array(0)}
+        y = scan_layers(KEY, two_streams, w, x, mode=mode, **TRAINING)
+        return y["image"].sum(), y["depth"]
+
+    with jax.checking_leaks(), jax.numpy_rank_promotion("raise"):
+        gradient, depth = jax.jit(jax.grad(run, has_aux=True))(W)
+    gates = np.asarray(gates_of(KEY, mode))
+    assert depth == gates.sum() and (np.any(gradient, (1, 2)) == gates).all()
+
+
+def test_a_layers_own_per_example_input_is_gathered_with_the_rows():
+    def shifted(w, x, scale, *, shift):
+        return x + shift, shift[:, 0]
+
+    options = {"per_layer": {"shift": normal(5, 6, 3)}, "in_axes": {"shift": 0}, "aux_axes": 0}
+    options |= {"rates": 0.4, "mode": "subset", "deterministic": False, "has_aux": True}
+    y, aux = jax.jit(lambda: scan_layers(KEY, shifted, W, X, **options))()
+    kept = gates_of(KEY, "subset", np.full(5, 0.4))[..., None] * normal(5, 6, 3)
+    assert_close((y, aux), (X + kept.sum(0), kept[..., 0]))
+
+
 def test_traced_rates_leave_a_bfloat16_stream_in_bfloat16():
     def run(rates):
         w, x = W.astype(jnp.bfloat16), X.astype(jnp.bfloat16)
