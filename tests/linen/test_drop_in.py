@@ -72,15 +72,17 @@ def test_axis_index_groups():
 @pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("options", [{}, {"broadcast_dims": (0,)}, {"rng_collection": "noise"}])
 def test_dropout_matches_flax(rate, options):
-    def run(library):
+    def run(library, x):
         def body(_, x):
             layer = library.Dropout(rate, **options)
             return layer(x, False), layer(x, False), layer(x, False, KEY), layer(x, True)
 
         module = type("Model", (nn.Module,), {"__call__": nn.compact(body)})()
-        return module.apply({}, normal(9, 11), rngs={"dropout": KEY, "noise": jax.random.key(1)})
+        return module.apply({}, x, rngs={"dropout": KEY, "noise": jax.random.key(1)})
 
-    chex.assert_trees_all_equal(jax.jit(lambda: run(ours))(), jax.jit(lambda: run(nn))())
+    # x is an argument, since XLA would fold Flax's division of a constant with another rounding.
+    run, x = jax.jit(run, static_argnums=0), normal(9, 11)
+    chex.assert_trees_all_equal(run(ours, x), run(nn, x))
 
 
 def test_frozen_and_like_pytorch():

@@ -77,9 +77,8 @@ def test_fast_variance_restores_flaxs_formula():
 @pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("options", [{}, {"broadcast_dims": (0,)}, {"rng_collection": "noise"}])
 def test_dropout_matches_flax(rate, options):
-    def run(library):
+    def run(library, x):
         module = library.Dropout(rate, rngs=nnx.Rngs(dropout=1, noise=2), **options)
-        x = normal(9, 11)
         outputs = [
             module(x),
             module(x),
@@ -89,7 +88,9 @@ def test_dropout_matches_flax(rate, options):
         ]
         return outputs, module.rngs.count[...]
 
-    chex.assert_trees_all_equal(jax.jit(lambda: run(ours))(), jax.jit(lambda: run(nnx))())
+    # x is an argument, since XLA would fold Flax's division of a constant with another rounding.
+    run, x = jax.jit(run, static_argnums=0), normal(9, 11)
+    chex.assert_trees_all_equal(run(ours, x), run(nnx, x))
 
 
 def test_frozen_batch_norm_stays_frozen():
