@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 import jaxreg
-from benchmarks._flax_peers import checkpointed
+from benchmarks._flax_peers import REMAT, checkpointed
 
 RATE = 0.25
 
@@ -66,3 +66,16 @@ def sgd_step(residual: Callable[..., jax.Array], branch: Any) -> Any:
         return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), value
 
     return jax.jit(step)
+
+
+def updates(params: Any, result: Any) -> list[Any]:
+    """A step's loss, and its change to all weights. The weights alone would agree too easily."""
+    changes = jax.tree.leaves(jax.tree.map(np.subtract, result[0], params))
+    return [result[1], np.concatenate([change.ravel() for change in changes])]
+
+
+def masked_ways() -> dict[str, Any]:
+    return {
+        f"masked{suffix}": functools.partial(masked, policy=policy)
+        for suffix, policy in REMAT.items()
+    }

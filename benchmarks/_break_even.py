@@ -21,20 +21,27 @@ def break_even(options: Any) -> list[dict[str, Any]]:
     for tokens, width in sizes[:1] if options.quick else sizes:
         params = _branches.make_params(_branches.mlp_branch, width, _DEPTH)
         x, on = _branches.normal(tokens, width), jnp.ones(_DEPTH, bool)
-        skip, mask = (
-            _branches.sgd_step(residual, _branches.mlp_branch)
-            for residual in (_branches.skipped, _branches.masked)
+        ways = _branches.masked_ways() | {"kept": _branches.skipped}
+        steps = {name: _branches.sgd_step(way, _branches.mlp_branch) for name, way in ways.items()}
+        some = jnp.arange(_DEPTH) % 3 != 1
+        _timing.check_agreement(
+            {
+                name: _branches.updates(params, step(params, x, some))
+                for name, step in steps.items()
+            },
+            1e-3,
         )
-        calls = {"mask": (mask, on), "kept": (skip, on), "dropped": (skip, ~on)}
+        calls = {name: (step, on) for name, step in steps.items()} | {
+            "dropped": (steps["kept"], ~on)
+        }
         contenders = {
             name: _timing.Contender(functools.partial(step, params, x, gates))
             for name, (step, gates) in calls.items()
         }
         flops = 3 * 2 * tokens * 8 * width**2
         times = _timing.race(contenders, options.rounds, int(np.clip(1e9 / flops, 1, 100)))
-        kept, dropped = (
-            _timing.quartiles(times[name] / times["mask"]) for name in ("kept", "dropped")
-        )
+        fastest = min((times[name] for name in _branches.masked_ways()), key=np.median)
+        kept, dropped = (_timing.quartiles(times[name] / fastest) for name in ("kept", "dropped"))
         rate = max(kept["median"] - 1, 0) / max(kept["median"] - dropped["median"], 1e-9)
         rows.append(
             {
@@ -46,7 +53,7 @@ def break_even(options: Any) -> list[dict[str, Any]]:
             }
         )
     _timing.print_table(
-        f"Batch gates on {_DEPTH} MLP blocks, against masking",
+        f"Batch gates on {_DEPTH} MLP blocks, against the fastest masking",
         ("input", "FLOPs a branch", "all kept", "all dropped", "pays above rate"),
         (
             (

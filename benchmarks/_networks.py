@@ -52,6 +52,16 @@ class Workload:
         state = init_state(jax.random.key(0), self._arrays[0], OPTIMIZER, self._arrays[1])
         return make_train_step(loss_fn, OPTIMIZER), state
 
+    def abstract_step(self, **gating: Any) -> tuple[Any, Any]:
+        """A step and the shapes of its state, to compile a network too deep to hold."""
+        loss_fn, params, model_state = from_nnx(self.abstract_model(**gating), objective)
+        state = jax.eval_shape(
+            lambda *arrays: init_state(jax.random.key(0), arrays[0], OPTIMIZER, arrays[1]),
+            params,
+            model_state,
+        )
+        return make_train_step(loss_fn, OPTIMIZER), state
+
     def jaxreg(self, **gating: Any) -> Contender:
         return stepping(*self.jaxreg_step(**gating), self.batch)
 
@@ -104,10 +114,12 @@ class Workload:
     def _scans(self) -> tuple[bool, ...]:
         return (False,) if self.name == "resnet" else (False, True)
 
-    def torch(self, style: str) -> Any:
+    def torch(self, style: str, **gating: Any) -> Any:
         from benchmarks._torch_peers import Peer
 
-        return Peer(self.name, *self._peer_arrays(), self.batch, self.abstract_model().rates, style)
+        return Peer(
+            self.name, *self._peer_arrays(), self.batch, self.abstract_model(**gating).rates, style
+        )
 
     def check(self, *, with_torch: bool) -> None:
         """With the same gates, all must give the same loss and gradient norm."""
@@ -116,7 +128,10 @@ class Workload:
         rows = np.repeat(gates[:, None], len(self.batch[1]), 1)
 
         def score(loss_fn: Any, weights: Any, *args: Any) -> Any:
-            with jax.default_matmul_precision("highest"):
+            # On a CPU, the default is already float32, and is what the kernels are timed with.
+            with jax.default_matmul_precision(
+                None if jax.default_backend() == "cpu" else "highest"
+            ):
                 (loss, _), grads = jax.jit(jax.value_and_grad(loss_fn, has_aux=True))(
                     weights, *args
                 )

@@ -22,7 +22,7 @@ from rich.table import Table
 
 import jaxreg
 
-console = Console(markup=False, highlight=False, width=120)
+console = Console(markup=False, highlight=False, width=140)
 # PyTorch's threads spin for a while after its last call, and would slow the next contender.
 _SETTLE_SECONDS = 0.01
 
@@ -106,35 +106,46 @@ def print_table(title: str, columns: Sequence[str], rows: Any) -> None:
 
 
 def measure(
-    title: str, contenders: dict[str, Contender], baseline: str, rounds: int, repeats: int = 1
+    title: str,
+    contenders: dict[str, Contender],
+    baseline: str,
+    rounds: int,
+    repeats: int = 1,
+    also: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Races, and reports ratios to the fastest contender whose name starts with `baseline`."""
+    """Races, and reports ratios to the fastest contender whose name starts with `baseline`.
+
+    Each contender named in `also` that is in the race gets a column of ratios too.
+    """
     times = race(contenders, rounds, repeats)
     best = min((n for n in times if n.startswith(baseline)), key=lambda n: np.median(times[n]))
+    others = [name for name in also if name in times]
     rows = {
         name: {
             "ms": 1e3 * float(np.median(values)),
             "ratio": quartiles(values / times[best]),
+            "also": {other: quartiles(values / times[other]) for other in others},
             "compile_seconds": contenders[name].compile_seconds,
             "temp_mb": contenders[name].temp_mb,
         }
         for name, values in times.items()
     }
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        costs = ("" if row[k] is None else f"{row[k]:.1f}" for k in ("compile_seconds", "temp_mb"))
+        return [f"{row['ms']:.4g}", *map(spread, (row["ratio"], *row["also"].values())), *costs]
+
     print_table(
         f"{title}; against {best}",
-        ("contender", "ms", "ratio (quartiles)", "compile s", "temp MB"),
         (
-            (
-                name,
-                f"{row['ms']:.4g}",
-                spread(row["ratio"]),
-                *(
-                    "" if row[k] is None else f"{row[k]:.1f}"
-                    for k in ("compile_seconds", "temp_mb")
-                ),
-            )
-            for name, row in rows.items()
+            "contender",
+            "ms",
+            "ratio (quartiles)",
+            *(f"to {n}" for n in others),
+            "compile s",
+            "temp MB",
         ),
+        ((name, *cells(row)) for name, row in rows.items()),
     )
     return {"baseline": best, "rounds": rounds, "contenders": rows}
 
@@ -180,6 +191,7 @@ def main(name: str, sections: dict[str, Callable[[Any], Any]]) -> tuple[dict[str
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default all")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--quick", action="store_true", help="tiny models, to see that it runs")
+    parser.add_argument("--torch-compile", action="store_true", help="race torch.compile too")
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):

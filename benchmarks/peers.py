@@ -11,31 +11,35 @@ from benchmarks._networks import LEARNING_RATE, Workload
 from benchmarks._timing import Contender
 
 _ROW_SKIP = {"mode": "row", "execution": "skip"}
+_QUARTER = {"rate": 0.25, "schedule": "uniform"}
 _TRANSFORMER_GATES: dict[str, dict[str, Any]] = {
+    "masked": {"execution": "mask"},
+    "batch, huang to 0.5": {},
+    "fixed depth 0.25": {"mode": "fixed-depth", **_QUARTER},
     "row mask 0.4": {"mode": "row", "rate": 0.4, "schedule": "uniform"},
     "row skip 0.4": {**_ROW_SKIP, "rate": 0.4, "schedule": "uniform"},
     "row skip, timm to 0.5": {**_ROW_SKIP, "schedule": "timm"},
     "subset 0.4": {"mode": "subset", "rate": 0.4, "schedule": "uniform"},
-    "batch, huang to 0.5": {},
-    **{
-        f"{mode} auto 0.05": {"mode": mode, "rate": 0.05, "schedule": "uniform"}
-        for mode in ("batch", "row", "subset")
-    },
+    "batch 0.05": {"rate": 0.05, "schedule": "uniform"},
 }
+# Against the first, a ratio is what skipping alone saves.
+_ALSO = ("jaxreg masked", "PyTorch if")
 
 
-def _torch(workload: Workload, options: Any) -> dict[str, Contender]:
-    """All of them have batch gates on the huang schedule to 0.5."""
+def _torch(workload: Workload, options: Any, **gating: Any) -> dict[str, Contender]:
+    """All of them have batch gates."""
     if not _timing.has_torch():
         _timing.console.print("PyTorch is not installed, and is left out.")
         return {}
     contenders = {
-        f"PyTorch {style}": workload.torch(style).contender(LEARNING_RATE)
+        f"PyTorch {style}": workload.torch(style, **gating).contender(LEARNING_RATE)
         for style in ("masked", "if")
     }
-    if not options.quick:
+    if options.torch_compile:
         try:
-            contenders["PyTorch compiled"] = workload.torch("compiled").contender(LEARNING_RATE)
+            contenders["PyTorch compiled"] = workload.torch("compiled", **gating).contender(
+                LEARNING_RATE
+            )
         except RuntimeError as error:
             _timing.console.print(f"torch.compile failed, and is left out: {str(error)[:200]}")
     return contenders
@@ -45,13 +49,19 @@ def resnet(options: Any) -> dict[str, Any]:
     Workload("resnet", 14, 4).check(with_torch=_timing.has_torch())
     workload = Workload("resnet", *((8, 4) if options.quick else (110, 32)))
     contenders = workload.flax_variants() | {
-        "jaxreg, mask": workload.jaxreg(execution="mask"),
-        "jaxreg, huang to 0.5": workload.jaxreg(),
+        "jaxreg masked": workload.jaxreg(execution="mask"),
+        "jaxreg batch": workload.jaxreg(),
+        "jaxreg fixed depth": workload.jaxreg(mode="fixed-depth"),
         # Below 1, so that the gates are drawn and not folded away.
-        "jaxreg, all dropped": workload.jaxreg(rate=1 - 1e-6, schedule="uniform"),
+        "jaxreg all dropped": workload.jaxreg(rate=1 - 1e-6, schedule="uniform"),
     }
-    title = f"ResNet-{workload.depth} step, batch {len(workload.batch[1])}"
-    return _timing.measure(title, contenders | _torch(workload, options), "Flax", options.rounds)
+    if _timing.has_kernels():
+        with _timing.cpu_path("xla"):
+            contenders["no kernels, masked"] = workload.jaxreg(execution="mask")
+            contenders["no kernels, batch"] = workload.jaxreg()
+    contenders |= _torch(workload, options)
+    title = f"ResNet-{workload.depth} step, batch {len(workload.batch[1])}, huang to 0.5"
+    return _timing.measure(title, contenders, "Flax", options.rounds, also=_ALSO)
 
 
 def transformer(options: Any) -> dict[str, Any]:
@@ -61,24 +71,31 @@ def transformer(options: Any) -> dict[str, Any]:
     for name, gating in _TRANSFORMER_GATES.items():
         contenders[f"jaxreg {name}"] = workload.jaxreg(**gating)
     title = f"Transformer step, {workload.depth} layers, batch {len(workload.batch[1])}, 64 tokens"
-    return _timing.measure(title, contenders | _torch(workload, options), "Flax", options.rounds)
+    contenders |= _torch(workload, options, **_QUARTER)
+    return _timing.measure(title, contenders, "Flax", options.rounds, also=_ALSO)
 
 
 def compile_time(options: Any) -> dict[str, Any]:
-    """Row skip with a scanned rate, which compiles the most capacities, against a masked scan."""
-    steps = {}
-    for depth in (2,) if options.quick else (12, 120):
-        workload = Workload("transformer", depth, 64)
-        masked = workload.flax_step(scan=True, remat=", remat", mode="row")
-        steps[f"{depth} layers, Flax masked"] = (*masked, workload.batch)
-        skipping = workload.jaxreg_step(schedule="timm", **_ROW_SKIP)
-        steps[f"{depth} layers, row skip"] = (*skipping, workload.batch)
+    """The transformer at any depth. Row skip with a scanned rate compiles the most capacities."""
+    depths = (2, 4) if options.quick else (12, 120, 1200)
+    shallow = Workload("transformer", depths[0], 64)
+    steps = {
+        f"{depths[0]} layers, Flax masked": shallow.flax_step(scan=True, remat=", remat dots"),
+        f"{depths[0]} layers, row skip": shallow.abstract_step(schedule="timm", **_ROW_SKIP),
+    }
+    for depth in depths:
+        for name in ("masked", "fixed depth 0.25"):
+            step = Workload("transformer", depth, 64).abstract_step(**_TRANSFORMER_GATES[name])
+            steps[f"{depth} layers, {name}"] = step
 
     def afresh(*args: Any) -> None:
         jax.clear_caches()
         _timing.compiled(*args)
 
-    contenders = {name: Contender(functools.partial(afresh, *args)) for name, args in steps.items()}
+    contenders = {
+        name: Contender(functools.partial(afresh, *args, shallow.batch))
+        for name, args in steps.items()
+    }
     return _timing.measure(
         "Tracing and compiling", contenders, next(iter(steps)), min(options.rounds, 3)
     )

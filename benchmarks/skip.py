@@ -5,11 +5,9 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from benchmarks import _branches, _proof, _timing
-from benchmarks._flax_peers import REMAT
 from benchmarks._timing import Contender
 from benchmarks.peers import resnet
 
@@ -53,21 +51,18 @@ def _stack(branch: Any, shape: tuple[int, ...], with_cond: bool, options: Any) -
     shape = (2, *shape[1:]) if options.quick else shape
     depth = 4 if options.quick else _DEPTH
     params, x = _branches.make_params(branch, shape[-1], depth), _branches.normal(*shape)
-    ways = {
-        f"masked{suffix}": functools.partial(_branches.masked, policy=policy)
-        for suffix, policy in REMAT.items()
-    }
+    ways = _branches.masked_ways()
     ways |= {"lax.cond": _branches.plain_cond} if with_cond else {}
     ways |= {"jaxreg": _branches.skipped}
     contenders, outputs = {}, {}
     for name, residual in ways.items():
         gates = {kept: jnp.arange(depth) * 5 % depth < kept * depth // _DEPTH for kept in _KEPT}
         step, costs = _timing.compiled(_branches.sgd_step(residual, branch), params, x, gates[9])
-        outputs[name] = jax.tree.leaves(step(params, x, gates[9]))
+        outputs[name] = _branches.updates(params, step(params, x, gates[9]))
         for kept in (9,) if name.startswith("masked") else _KEPT:
             label = name if name.startswith("masked") else f"{name}, {kept / _DEPTH:.0%} kept"
             contenders[label] = Contender(functools.partial(step, params, x, gates[kept]), **costs)
-    _timing.check_agreement(outputs, 1e-2)
+    _timing.check_agreement(outputs, 1e-3)
     title = f"{depth} blocks of {branch.__name__}, input {shape}"
     return _timing.measure(title, contenders, "masked", options.rounds)
 
