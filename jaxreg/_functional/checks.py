@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument, its value and the fix."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 import jax
@@ -15,7 +15,7 @@ Mode = Literal["batch", "row", "subset"]
 Scaling = Literal["inverted", "original", "none"]
 Execution = Literal["auto", "skip", "mask"]
 Schedule = Literal["huang", "timm", "efficientnet", "uniform", "layerskip"]
-Axes = int | Sequence[int]
+Axes = int | Iterable[int]
 AxisName = str | tuple[str, ...] | None
 Rate = float | jax.Array
 
@@ -120,7 +120,7 @@ def batch_size(x: jax.Array, name: str = "x") -> int:
 
 def axes(name: str, value: Axes, ndim: int) -> tuple[int, ...]:
     """Sorted, distinct and not negative."""
-    listed = list(value) if isinstance(value, Sequence) else [value]
+    listed = list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(axis, int | np.integer) and -ndim <= axis < ndim for axis in listed):
         raise ValueError(
             f"{name}={value!r} does not fit an array of {ndim} dimensions. "

@@ -12,6 +12,7 @@ import tyro
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from jaxreg import cpu_path
 from jaxreg._functional import checks
 from jaxreg.cli._console import UsageError, make_console, parse, silence_orbax
 from jaxreg.cli._plots import save_plot
@@ -66,7 +67,7 @@ def _train(flags: Flags, stop: StopRequest) -> None:
     run = Run(flags.settings, flags.settings.load_data(), flags.out)
     settings, data, rates = run.settings, run.data, run.learner.model.network.rates
     console.print(
-        f"Device: {describe_devices()}\n"
+        f"Device: {describe_devices()}{_describe_path()}\n"
         f"Data: {settings.data}, {len(data.train)} train, {len(data.val)} validation, "
         f"{len(data.test)} test, shape {data.input_shape}, {len(data.classes)} classes\n"
         f"Model: {settings.model} of depth {settings.depth}, {len(rates)} {settings.mode} gates, "
@@ -83,6 +84,18 @@ def _train(flags: Flags, stop: StopRequest) -> None:
         save_plot(
             console, flags.out / "curves.png", 2, functools.partial(_draw, run.progress.history)
         )
+
+
+def _describe_path() -> str:
+    if jax.default_backend() != "cpu":
+        return ""
+    path = cpu_path()
+    if path == "off":
+        return ", on the plain JAX formulas"
+    # A run on several devices splits its batch, which a kernel cannot follow.
+    if path == "xla" or jax.device_count() > 1:
+        return ", on the JAX formulas with CPU rewrites"
+    return f", on native {path} kernels"
 
 
 def execute(
