@@ -107,7 +107,7 @@ def next_token_loss(model: GPT2, ids: Any, layers: Sequence[int] | None = None) 
 
 def fine_tune(model: GPT2, batches: np.ndarray) -> tuple[float, float]:
     """Trains the stack in place. Returns a step's median seconds and its temporary megabytes."""
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.03))
+    optimizer = optax.adam(1e-5)
     trainable = nnx.All(nnx.Param, nnx.PathContains("stack"))
     loss_fn, params, model_state = from_nnx(model, next_token_loss, trainable=trainable)
     state = init_state(jax.random.key(0), params, optimizer, model_state)
@@ -159,7 +159,7 @@ def main(
     rows = np.random.default_rng(0).permutation(rows)[:needed].reshape(steps + 1, batch_size, -1)
     held_out, batches = rows[0], rows[1:]
 
-    # A pretrained GPT-2 cannot do without its first and last layers, nor take a scaled branch.
+    # A quarter of the layers are dropped, but never the first or the last. Nothing is scaled.
     rates = np.pad(np.full(depth - 2, depth / 4 / (depth - 2)), 1)
     gating = {"rates": rates, "scaling": "none", "rngs": nnx.Rngs(0)}
     build = functools.partial(GPT2, weights, depth=depth, heads=config["n_head"], **gating)

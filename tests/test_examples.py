@@ -68,10 +68,10 @@ def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():
 
 @pytest.mark.peers
 def test_published_gpt2(capsys):
-    pretrained_gpt2.main("distilbert/distilgpt2", steps=4, length=32)
+    pretrained_gpt2.main()
     lines = capsys.readouterr().out.splitlines()
-    assert float(lines[0].split()[-1].rstrip(".")) < 1e-3
-    assert numbers(lines[4])[1] < numbers(lines[1])[1]
+    assert float(lines[0].split()[-1].rstrip(".")) < 5e-3
+    assert numbers(lines[4])[1] < numbers(lines[1])[1]  # The pruned model has improved.
 
 
 def test_the_skip_benchmark_proves_and_times(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
@@ -47,7 +48,8 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
 def _bits(key: jax.Array, size: int) -> jax.Array:
     """`jax.random.bits`, in a form that XLA:CPU compiles four times as fast."""
     if is_staging() and threefry.applies(key, np.float32(0), (size,)):
-        return threefry._hash(jax.random.key_data(key), jnp.arange(size, dtype=jnp.uint32))
+        bits = threefry._hash(jax.random.key_data(key), jnp.arange(size, dtype=jnp.uint32))
+        return lax.optimization_barrier(bits)  # Or every use of a gate would repeat the hash.
     return jax.random.bits(key, (size,), jnp.uint32)
 
 
