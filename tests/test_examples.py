@@ -54,6 +54,7 @@ def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():
     ):
         weights[f"{name}.weight"] = normal(*shape, seed=seed)
         weights[f"{name}.bias"] = np.zeros(shape[-1], np.float32)
+    weights["wpe.weight"] *= 10  # Or the likeliest token would always be the same one.
     gating = {"rates": [0, 0.5, 0.5], "mode": "fixed-depth", "rngs": nnx.Rngs(0)}
     model, ids = pretrained_gpt2.GPT2(weights, depth=3, heads=2, **gating), np.array([[3, 1, 4]])
     loss = jax.jit(lambda m: pretrained_gpt2.next_token_loss(nnx.view(m, deterministic=True), ids))
