@@ -43,6 +43,11 @@ def test_import_directions(package):
     assert not [name for name in names if name.startswith("jax._src")]
 
 
+def test_no_library_code_asks_for_the_backend_while_tracing():
+    files = set(ROOT.glob("jaxreg/*/*.py")) - set(ROOT.glob("jaxreg/cli/*.py"))
+    assert not [file for file in files if "default_backend" in file.read_text()]
+
+
 def test_the_functions_import_without_flax():
     assert (
         finish(start("-c", "import sys, jaxreg.analysis; print('flax' in sys.modules)")).strip()

@@ -5,12 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
 from jaxreg._xla import threefry
-from jaxreg._xla.tracing import is_staging, is_traced
+from jaxreg._xla.tracing import is_traced
 
 # Rates are counted in whole units of 1/_ONE, so that their running sum is never rounded.
 _ONE = 2**24
@@ -35,7 +34,7 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
       9
     """
     key, units = checks.key(key), rate_units(checked_rates(rates))
-    bits = _bits(key, len(units) + 1)
+    bits = threefry.bits(key, len(units) + 1)
     units, index = jnp.asarray(units, jnp.uint32), jnp.arange(len(units))
     # Without the shuffle, a uniform rate of 0.5 would have only two patterns. Comparing every pair
     # is cheap at any real depth, and compiles much faster than a sort.
@@ -43,14 +42,6 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
     so_far = (rank < own) | ((rank == own) & (index[None] <= index[:, None]))
     cumsum = jnp.where(so_far, units[None], 0).sum(1, dtype=jnp.uint32)
     return (bits[0] + cumsum) % _ONE >= units
-
-
-def _bits(key: jax.Array, size: int) -> jax.Array:
-    """`jax.random.bits`, in a form that XLA:CPU compiles four times as fast."""
-    if is_staging() and threefry.applies(key, np.float32(0), (size,)):
-        bits = threefry._hash(jax.random.key_data(key), jnp.arange(size, dtype=jnp.uint32))
-        return lax.optimization_barrier(bits)  # Or every use of a gate would repeat the hash.
-    return jax.random.bits(key, (size,), jnp.uint32)
 
 
 def layer_keys(key: Any, depth: int) -> jax.Array:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxreg._kernels import library, primitives
-from jaxreg._xla import threefry
+from jaxreg._kernels import library
+from jaxreg._xla import primitives, threefry
 from jaxreg._xla.tracing import is_staging, is_traced
 
 
@@ -48,8 +48,7 @@ def drop(
 
 
 def _formula(bernoulli: Any, words: Any, x: Any, q: Any, *, options: _Options) -> Any:
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    keep = bernoulli(key, q, options.shape, out_sharding=options.sharding)
+    keep = bernoulli(threefry.typed(words), q, options.shape, out_sharding=options.sharding)
     return [options.masked(keep, x, q, options.divides), keep]
 
 

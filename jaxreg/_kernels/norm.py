@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxreg._kernels import library, primitives
+from jaxreg._kernels import library
+from jaxreg._xla import primitives
 from jaxreg._xla.tracing import varying_alike
 
 

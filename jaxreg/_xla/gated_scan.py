@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
 
 from jaxreg._xla import backend
 
@@ -27,14 +29,9 @@ _scan_p.multiple_results = True
 
 
 def suits_gated_scan(arrays: Any) -> bool:
-    """Whether to trace the primitive, which hides its body from sharding and checkpoint policies.
-
-    Lowering comes too late to undo that, so a mesh or an accelerator gets a plain scan at once.
-    """
+    """Only off any mesh: the primitive hides its body from the rules of sharding."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))
-    return jax.default_backend() == "cpu" and all(
-        mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes)
-    )
+    return all(mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
 
 
 def gated_scan(
@@ -159,6 +156,15 @@ def _batch(args: Any, axes: Any, **params: Any) -> Any:
     return out, [0] * len(out)
 
 
+def _split_by_policy(policy: Any, unknown: Any, in_backward: Any, eqn: core.JaxprEqn) -> Any:
+    """A caller's `jax.checkpoint` sees the plain scan, so that its policy reaches every step."""
+    with eqn.ctx.manager:
+        plain = jax.make_jaxpr(functools.partial(_plain, **eqn.params))
+        params = {"call_jaxpr": plain(*(var.aval for var in eqn.invars))}
+    call = eqn.replace(primitive=closed_call_p, params=params)
+    return pe.partial_eval_jaxpr_custom_rules[closed_call_p](policy, unknown, in_backward, call)
+
+
 def _types(gates: Any, *args: Any, body: Any, sizes: Any, reverse: bool) -> list[Any]:
     ys = body.out_avals[sizes[1] :]
     stacked = (jax.core.ShapedArray((*gates.shape, *y.shape), y.dtype) for y in ys)
@@ -187,3 +193,4 @@ _scan_p.def_abstract_eval(_types)
 ad.primitive_jvps[_scan_p] = _jvp
 ad.primitive_transposes[_scan_p] = _transpose
 batching.primitive_batchers[_scan_p] = _batch
+pe.partial_eval_jaxpr_custom_rules[_scan_p] = _split_by_policy

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg._xla import primitives
+
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
@@ -26,6 +28,24 @@ def bernoulli(key: jax.Array, p: Any, shape: tuple[int, ...], *, out_sharding: A
         for axis in range(len(shape))
     )
     return (_hash(jax.random.key_data(key), counter) >> 9) < threshold(p)
+
+
+def bits(key: jax.Array, size: int) -> jax.Array:
+    """`jax.random.bits` for a vector. Unrolled, XLA:CPU compiles it four times as fast."""
+    if not applies(key, np.float32(0), (size,)):
+        return jax.random.bits(key, (size,), np.uint32)
+    return _bits_p.bind(jax.random.key_data(key), size=size)[0]
+
+
+def typed(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+_bits_p = primitives.from_formula(
+    "jaxreg_random_bits",
+    lambda words, size: [jax.random.bits(typed(words), (size,), np.uint32)],
+    lambda words, size: [_hash(words, lax.iota(np.uint32, size))],
+)
 
 
 def threshold(p: Any) -> jax.Array:

@@ -63,6 +63,32 @@ def test_a_users_policy_treats_a_branch_as_plain_jax(platform, policy):
     assert count("convolution", ours) == (4 if policy is POLICIES.nothing_saveable else 3)
 
 
+@pytest.mark.parametrize("mode", ["batch", "fixed-depth"])
+def test_a_stack_on_an_accelerator_follows_the_users_policy(mode):
+    def loss(weights, x):
+        stacked = jax.tree.map(lambda w: jnp.stack([w] * 4), weights)
+        options = {"rates": 0.25, "mode": mode, "deterministic": False, "remat": False}
+        return jaxreg.scan_layers(
+            KEY, lambda w, x, scale: x + scale * branch(x, *w), stacked, x, **options
+        ).sum()
+
+    for policy, expected in ((POLICIES.dots_saveable, 3), (POLICIES.nothing_saveable, 4)):
+        gradient = jax.value_and_grad(jax.checkpoint(loss, policy=policy), (0, 1))
+        assert count("convolution", exported(gradient, "cuda").mlir_module()) == expected
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_an_accelerator_draws_layers_with_jaxs_own_random_bits(platform):
+    got, want = (
+        exported(fn, platform).mlir_module()
+        for fn in (
+            lambda *_: jaxreg.sample_layers(KEY, [0.3] * 5),
+            lambda *_: jax.random.bits(KEY, (6,)),
+        )
+    )
+    assert count("shift_left", got) == count("shift_left", want)
+
+
 def test_a_policy_can_offload_a_branchs_matmuls():
     policy = POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
     ours, theirs = (
