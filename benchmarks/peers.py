@@ -52,6 +52,8 @@ def resnet(options: Any) -> dict[str, Any]:
         "jaxreg masked": workload.jaxreg(execution="mask"),
         "jaxreg batch": workload.jaxreg(),
         "jaxreg fixed depth": workload.jaxreg(mode="fixed-depth"),
+        "jaxreg fixed depth, skip": workload.jaxreg(mode="fixed-depth", execution="skip"),
+        "jaxreg fixed depth, uniform 0.25": workload.jaxreg(mode="fixed-depth", **_QUARTER),
         # Below 1, so that the gates are drawn and not folded away.
         "jaxreg all dropped": workload.jaxreg(rate=1 - 1e-6, schedule="uniform"),
     }
