@@ -2,7 +2,7 @@
 
 from jaxreg.linen._dropout import Dropout
 from jaxreg.linen._gates import DropPath, LayerDrop, Residual
-from jaxreg.linen._in_place import residual
+from jaxreg.linen._in_place import layer_drop, residual
 from jaxreg.linen._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxreg.linen._stack import LayerStack
 
@@ -16,5 +16,6 @@ __all__ = [
     "LayerStack",
     "RMSNorm",
     "Residual",
+    "layer_drop",
     "residual",
 ]

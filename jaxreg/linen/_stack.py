@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.batch_axes import by_name
 from jaxreg._functional.checks import AxisName, Execution, Scaling
 from jaxreg._functional.signatures import check_named_axes, named_by
 from jaxreg._functional.stack import Stack
@@ -18,7 +19,7 @@ from jaxreg._functional.stack_checks import StackMode
 from jaxreg._functional.stack_gates import checked_rates
 from jaxreg._functional.stack_signatures import takes_scale
 from jaxreg._xla.remat import Remat
-from jaxreg.linen._arguments import resolve_flag
+from jaxreg.linen._arguments import resolve_flag, thawed
 from jaxreg.linen._lift import lifted_over
 
 
@@ -68,6 +69,7 @@ class LayerStack(nn.Module):
             raise TypeError(f"layer={self.layer!r} is not a Linen module. Pass Layer(...), built.")
         if isinstance(self.rates, np.ndarray) and self.rates.ndim == 1:
             self.rates = tuple(self.rates.tolist())  # A module must be hashable to be static.
+        self.in_axes = by_name(self.in_axes)  # Linen flattens its fields as pytrees.
         super().__post_init__()
 
     @nn.compact
@@ -95,8 +97,8 @@ class LayerStack(nn.Module):
             scaling=self.scaling,
             execution=self.execution,
             has_aux=self.has_aux,
-            in_axes=self.in_axes,
-            aux_axes=self.aux_axes,
+            in_axes=thawed(self.in_axes),
+            aux_axes=thawed(self.aux_axes),
             axis_name=self.axis_name,
             remat=self.remat,
             gates=gates,

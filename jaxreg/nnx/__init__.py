@@ -2,7 +2,7 @@
 
 from jaxreg.nnx._dropout import Dropout
 from jaxreg.nnx._gates import DropPath, LayerDrop, Residual
-from jaxreg.nnx._in_place import residual
+from jaxreg.nnx._in_place import layer_drop, residual
 from jaxreg.nnx._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxreg.nnx._stack import LayerStack
 
@@ -16,5 +16,6 @@ __all__ = [
     "LayerStack",
     "RMSNorm",
     "Residual",
+    "layer_drop",
     "residual",
 ]

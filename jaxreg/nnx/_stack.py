@@ -17,7 +17,7 @@ from jaxreg._functional.stack_gates import checked_rates, layer_keys
 from jaxreg._functional.stack_signatures import takes_scale
 from jaxreg._xla.remat import Remat
 from jaxreg._xla.tracing import is_traced
-from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag, stream
+from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes, stream
 from jaxreg.nnx._in_place import _changed
 
 
@@ -79,8 +79,8 @@ class LayerStack(nnx.Module):
         self.scaling = scaling
         self.execution = execution
         self.has_aux = has_aux
-        self.in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        self.aux_axes = aux_axes
+        self.in_axes = static_axes(tuple(in_axes) if isinstance(in_axes, list) else in_axes)
+        self.aux_axes = static_axes(aux_axes)
         self.axis_name = axis_name
         self.remat = remat
         self.deterministic = deterministic
@@ -120,8 +120,8 @@ class LayerStack(nnx.Module):
             scaling=self.scaling,
             execution=self.execution,
             has_aux=self.has_aux,
-            in_axes=self.in_axes,
-            aux_axes=self.aux_axes,
+            in_axes=plain_axes(self.in_axes),
+            aux_axes=plain_axes(self.aux_axes),
             axis_name=self.axis_name,
             remat=self.remat,
             gates=gates,
