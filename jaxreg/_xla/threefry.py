@@ -44,7 +44,8 @@ def typed(words: jax.Array) -> jax.Array:
 _bits_p = primitives.from_formula(
     "jaxreg_random_bits",
     lambda words, size: [jax.random.bits(typed(words), (size,), np.uint32)],
-    lambda words, size: [_hash(words, lax.iota(np.uint32, size))],
+    # Without the barrier, every use of the bits would repeat the hash.
+    lambda words, size: [lax.optimization_barrier(_hash(words, lax.iota(np.uint32, size)))],
 )
 
 

@@ -12,7 +12,7 @@ import tyro
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from jaxreg import cpu_path
+import jaxreg
 from jaxreg._functional import checks
 from jaxreg.cli._console import UsageError, make_console, parse, silence_orbax
 from jaxreg.cli._plots import save_plot
@@ -89,7 +89,7 @@ def _train(flags: Flags, stop: StopRequest) -> None:
 def _describe_path() -> str:
     if jax.default_backend() != "cpu":
         return ""
-    path = cpu_path()
+    path = jaxreg.cpu_path()
     if path == "off":
         return ", on the plain JAX formulas"
     # A run on several devices splits its batch, which a kernel cannot follow.
