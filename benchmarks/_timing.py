@@ -179,6 +179,7 @@ def check_agreement(results: dict[str, Any], tolerance: float) -> None:
             )
             if not error <= tolerance:
                 raise SystemExit(f"{name} differs from {first} by {error:.2g}.")
+    console.print(f"{len(results)} contenders agree within {tolerance:g}.")
 
 
 def has_torch() -> bool:

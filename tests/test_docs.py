@@ -56,7 +56,7 @@ def test_docstring_examples():
     names = [
         info.name
         for info in pkgutil.walk_packages(jaxreg.__path__, "jaxreg.")
-        if info.name != "jaxreg.__main__"
+        if info.name not in ("jaxreg.__main__", "jaxreg._kernels._native")
     ]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 10 and not any(

@@ -6,13 +6,15 @@ import resource
 import signal
 import time
 
+import jax
 import pytest
 
+from jaxreg.cli._train import _describe_path
 from jaxreg.data import load
 from jaxreg.runs._run import Run
 from jaxreg.runs._settings import Settings
 from tests.cli.common import TINY, metrics
-from tests.helpers import assert_close, finish, start
+from tests.helpers import assert_close, finish, instruction_sets, start
 from tests.training.addresses import free_address
 
 
@@ -93,7 +95,12 @@ def test_two_processes_equal_one_and_restore_on_other_devices(tmp_path, unbroken
     finally:
         for process in processes:
             process.kill()
-    assert "Device: 2 x cpu" in first and "epoch   1" in first and "epoch" not in second
+    assert (
+        "Device: 2 x cpu" in first
+        and "JAX formulas" in first
+        and "epoch   1" in first
+        and "epoch" not in second
+    )
     assert "Resuming" in finish(train(tmp_path, devices=4))
     assert_close(metrics(tmp_path), unbroken, 0.01)
 
@@ -126,3 +133,12 @@ def test_a_signal_during_start_up_stops_every_process(tmp_path):
     finally:
         for process in processes:
             process.kill()
+
+
+@pytest.mark.parametrize("path", ["off", "xla", *instruction_sets()[-1:]])
+def test_train_says_which_code_runs(path, monkeypatch):
+    monkeypatch.setenv("JAXREG_CPU", path)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    expected = {"off": "plain JAX formulas", "xla": "CPU rewrites"}.get(path, f"{path} kernels")
+    assert _describe_path().endswith(expected)
