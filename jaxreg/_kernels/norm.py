@@ -123,8 +123,14 @@ def _kernel_operands(norm: Norm, dtype: Any, *args: Any) -> list[jax.Array]:
         for given, default in ((scale, 1), (bias, 0))
     ]
     arrays = [array.reshape(norm.shape).astype(dtype) for array in (x, addend) if array is not None]
-    vectors = [vector if factor is None else factor * vector for vector in vectors]
+    if factor is not None:
+        vectors = [factor.astype(jnp.float32) * vector for vector in vectors]
     return varying_alike(arrays[0], *vectors, *arrays[1:])
+
+
+def _common_dtype(x: Any, y: Any) -> Any:
+    """A kernel reads and writes one dtype."""
+    return x.dtype if x.dtype == y.dtype else jnp.float32
 
 
 def _attributes(norm: Norm) -> dict[str, Any]:
@@ -135,14 +141,14 @@ def _attributes(norm: Norm) -> dict[str, Any]:
 @library.kernel_for(norm_p)
 def _forward_kernel(*args: Any, norm: Norm) -> Any:
     types = _types([jax.typeof(arg) for arg in args], norm)
-    operands = _kernel_operands(norm, jnp.promote_types(args[0].dtype, types[0].dtype), *args)
+    operands = _kernel_operands(norm, _common_dtype(args[0], types[0]), *args)
     results = library.call("norm", [operands[0], *types[1:]], *operands, **_attributes(norm))
     return [r.reshape(t.shape).astype(t.dtype) for r, t in zip(results, types, strict=True)]
 
 
 @library.kernel_for(_backward_p)
 def _backward_kernel(dy: jax.Array, *args: Any, norm: Norm) -> Any:
-    dtype = jnp.promote_types(args[0].dtype, dy.dtype)
+    dtype = _common_dtype(args[0], dy)
     operands, pullback = jax.vjp(functools.partial(_kernel_operands, norm, dtype), *args)
     dy = dy.reshape(norm.shape).astype(dtype)
     results = operands if norm.relu else operands[:3]  # With no ReLU, the addend's gradient is dy.

@@ -124,3 +124,16 @@ def test_the_modules_use_the_kernels(api, name):
         return getattr(jaxreg.linen, name)(**options).init_with_output(jax.random.key(0), x)[0]
 
     assert kernel_calls(lowered_on("auto", call, normal(2, 3, 32))) == ["norm"]
+
+
+@pytest.mark.parametrize("dtypes", [(jnp.bfloat16, jnp.float32), (jnp.float32, jnp.bfloat16)])
+def test_an_output_of_another_dtype(dtypes):
+    x, dy = normal(2, 3, 19, dtype=dtypes[0]), normal(2, 3, 19, seed=1, dtype=dtypes[1])
+    norm = functools.partial(jaxreg.layer_norm, epsilon=EPSILON, dtype=dtypes[1])
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        lowered = lowered_on("auto", both_ways(norm), dy, x)
+    assert kernel_calls(lowered) == ["norm", "norm_grad"]
+    wanted = reference("layer", 1, dy, x, jnp.ones(19), jnp.zeros(19))[0][:2]
+    for got, want, dtype in zip(lowered.compile()(dy, x), wanted, dtypes[::-1], strict=True):
+        assert got.dtype == dtype
+        np.testing.assert_allclose(np.asarray(got, float), want, 2**-8, 1e-5)
