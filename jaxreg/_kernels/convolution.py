@@ -3,7 +3,7 @@
 The kernels are our own, and not oneDNN's, for three reasons:
 
 - Speed. oneDNN has no Winograd for x86, which is what makes the 3x3 convolutions of a residual
-  network faster here than in PyTorch, which calls oneDNN. It leads by a little on 1x1 ones.
+  network faster here than in PyTorch, which calls oneDNN. It leads a little on wide 1x1 ones.
 - Size. Its package is 14 MB compressed. All of our kernels take 0.6 MB.
 - Threads. Its usual build runs on OpenMP, whose threads would fight XLA's for the same cores. One
   that takes XLA's pool would have to be compiled at every install.
@@ -21,7 +21,7 @@ from jaxreg._kernels import library
 from jaxreg._xla.convolution import convolution_p
 
 _ONES = (1, 1)
-_MAX_WEIGHTS = 2**17  # More leave the L2 cache, where XLA's blocked matmul does as well.
+_MAX_WEIGHTS = 2**17  # More leave the L2 cache, and then gain little on XLA, or lose.
 
 
 @library.kernel_for(convolution_p)
@@ -67,7 +67,7 @@ def _kernel(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array | None:
 
 
 def _method(w: Any, y: Any, strides: Any, precision: Any) -> str | None:
-    """The kernel for those shapes, or None where `benchmarks.kernels` finds XLA as fast."""
+    """The kernel for those shapes, or None where `benchmarks.kernels` finds no clear gain."""
     window, channels, pixels = w[:2], w[2:], math.prod(y[:3])
     if window not in ((1, 1), (3, 3)) or max(strides) > 2:
         return None
