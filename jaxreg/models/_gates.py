@@ -49,7 +49,8 @@ class Gates:
             gate, options["execution"] = False, "skip"
         if self.is_fixed_depth:
             # A stack of one layer: nothing is saved, unless a conditional was asked for.
-            gate = gate if self.keys is None else self[None].drawn_layers()[0]
+            if self.keys is not None and self.rates != 0:
+                gate = self[None].drawn_layers()[0]
             options["mode"] = "batch"
             options["execution"] = "skip" if options["execution"] == "skip" else "mask"
         return residual(self.keys, fn, module, x, gate=gate, **options)

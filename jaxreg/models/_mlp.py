@@ -8,18 +8,20 @@ from flax import nnx
 
 from jaxreg._functional import checks
 from jaxreg.models._gates import Gates, add
-from jaxreg.models._network import GatedNetwork, Norm, make_norm
+from jaxreg.models._network import GatedNetwork, Norm, make_last_linear, make_norm
 from jaxreg.nnx import Dropout
 
 
 class FeedForward(nnx.Module):
     """Norm, a dense layer four times as wide, GELU, dropout, and a dense layer back."""
 
-    def __init__(self, width: int, norm: Norm, dropout: float, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, width: int, norm: Norm, dropout: float, zero: bool, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
         self.norm = make_norm(norm, width, dtype, rngs)
         self.up = nnx.Linear(width, 4 * width, dtype=dtype, rngs=rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
-        self.down = nnx.Linear(4 * width, width, dtype=dtype, rngs=rngs)
+        self.down = make_last_linear(4 * width, width, zero, dtype, rngs)
 
     def branch(self, x: jax.Array) -> jax.Array:
         return self.down(self.dropout(nnx.gelu(self.up(self.norm(x)))))
@@ -31,7 +33,8 @@ class FeedForward(nnx.Module):
 class ResidualMLP(GatedNetwork):
     """`depth` gated feed-forward blocks. Each example is flattened to `in_features` values.
 
-    `gating` holds the keywords of `GatedNetwork`.
+    With `zero_init` each branch starts at zero, through its last dense layer. `gating` holds
+    the keywords of `GatedNetwork`.
     """
 
     def __init__(
@@ -43,13 +46,14 @@ class ResidualMLP(GatedNetwork):
         width: int = 128,
         norm: Norm = "layer",
         dropout: float = 0.0,
+        zero_init: bool = False,
         dtype: Any = None,
         rngs: nnx.Rngs,
         **gating: Any,
     ) -> None:
         super().__init__(checks.count("depth", depth), rngs=rngs, **gating)
         self.embed = nnx.Linear(in_features, checks.count("width", width), dtype=dtype, rngs=rngs)
-        block = functools.partial(FeedForward, width, norm, dropout, dtype)
+        block = functools.partial(FeedForward, width, norm, dropout, zero_init, dtype)
         self.stack = self._stack(block, range(depth), rngs)
         self.norm = make_norm(norm, width, dtype, rngs)
         self.head = nnx.Linear(width, num_classes, rngs=rngs)

@@ -28,6 +28,12 @@ def make_norm(norm: Norm, features: int, dtype: Any, rngs: nnx.Rngs) -> Any:
     return LayerNorm(features, dtype=dtype, rngs=rngs) if norm == "layer" else nnx.identity
 
 
+def make_last_linear(inputs: int, outputs: int, zero: bool, dtype: Any, rngs: nnx.Rngs) -> Any:
+    """The dense layer that ends a branch."""
+    init = nnx.initializers.zeros if zero else nnx.initializers.lecun_normal()
+    return nnx.Linear(inputs, outputs, kernel_init=init, dtype=dtype, rngs=rngs)
+
+
 class GatedNetwork(nnx.Module):
     """A network with `num_gates` gated branches.
 

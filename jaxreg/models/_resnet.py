@@ -34,14 +34,29 @@ class _ConvNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.conv(x))
 
+    def start_at_zero(self, channels: int) -> None:
+        """Makes the first `channels` outputs zero."""
+        last = getattr(self.norm, "scale", self.conv.kernel)
+        last[...] = jnp.where(jnp.arange(last.shape[-1]) < channels, 0, last[...])
+
 
 class _Block(nnx.Module):
     def __init__(
-        self, width: int, stride: int, norm: Norm, dropout: float, dtype: Any, rngs: nnx.Rngs
+        self,
+        width: int,
+        stride: int,
+        norm: Norm,
+        dropout: float,
+        zero: bool,
+        dtype: Any,
+        rngs: nnx.Rngs,
     ) -> None:
         self.first = _ConvNorm(width // stride, width, stride, norm, dtype, rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
         self.second = _ConvNorm(width, width, 1, norm, dtype, rngs)
+        if zero:
+            # Where the shortcut is padding, the sum would be 0 and its ReLU pass no gradient, ever.
+            self.second.start_at_zero(width // stride)
 
     def branch(self, x: jax.Array) -> jax.Array:
         return self.second(self.dropout(nnx.relu(self.first(x))))
@@ -67,6 +82,11 @@ class ResNet(GatedNetwork):
 
     It has three stages of `n` gated blocks, with `width`, twice and four times as many channels.
     `gating` holds the keywords of `GatedNetwork`; the paper uses `scaling="original"`.
+
+    With `zero_init` each branch starts at zero, through its last norm's scale, or with
+    `norm="none"` its last convolution. The channels that a downsampling block adds are left out,
+    since they have no shortcut and would never learn. With `drop_downsampling=False` those two
+    blocks have the rate 0, and the others keep their rates and gates.
     """
 
     def __init__(
@@ -78,6 +98,8 @@ class ResNet(GatedNetwork):
         width: int = 16,
         norm: Norm = "batch",
         dropout: float = 0.0,
+        zero_init: bool = False,
+        drop_downsampling: bool = True,
         dtype: Any = None,
         rngs: nnx.Rngs,
         **gating: Any,
@@ -86,15 +108,18 @@ class ResNet(GatedNetwork):
         if remainder or n < 1:
             raise ValueError(f"depth={depth} is not 6n+2. Use 8, 14, 20, 32, 56, 110 or the like.")
         super().__init__(3 * n, rngs=rngs, **gating)
+        if not drop_downsampling:
+            self.rates = tuple(0.0 if i in (n, 2 * n) else r for i, r in enumerate(self.rates))
         self.stem = _ConvNorm(in_channels, checks.count("width", width), 1, norm, dtype, rngs)
         # (width, stride, blocks). A block that downsamples has shapes of its own.
         plan = [(width, 1, range(n))]
         for wider, start in ((2 * width, n), (4 * width, 2 * n)):
             plan += [(wider, 2, range(start, start + 1)), (wider, 1, range(start + 1, start + n))]
+        options = (norm, dropout, zero_init, dtype)
         self.stacks = nnx.List(
-            self._stack(functools.partial(_Block, wide, stride, norm, dropout, dtype), blocks, rngs)
+            self._stack(functools.partial(_Block, wide, stride, *options), blocks, rngs)
             if stride == 1
-            else _Block(wide, stride, norm, dropout, dtype, rngs)
+            else _Block(wide, stride, *options, rngs)
             for wide, stride, blocks in plan
             if blocks
         )

@@ -12,17 +12,24 @@ from flax import nnx
 from jaxreg._functional import checks
 from jaxreg.models._gates import Gates, add
 from jaxreg.models._mlp import FeedForward
-from jaxreg.models._network import GatedNetwork, Norm, make_norm
+from jaxreg.models._network import GatedNetwork, Norm, make_last_linear, make_norm
 from jaxreg.nnx import Dropout
 
 
 class _Attention(nnx.Module):
     def __init__(
-        self, width: int, heads: int, norm: Norm, dropout: float, dtype: Any, rngs: nnx.Rngs
+        self,
+        width: int,
+        heads: int,
+        norm: Norm,
+        dropout: float,
+        zero: bool,
+        dtype: Any,
+        rngs: nnx.Rngs,
     ) -> None:
         self.norm = make_norm(norm, width, dtype, rngs)
         self.qkv = nnx.Linear(width, 3 * width, dtype=dtype, rngs=rngs)
-        self.out = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.out = make_last_linear(width, width, zero, dtype, rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
         self.heads = heads
 
@@ -38,10 +45,17 @@ class _Attention(nnx.Module):
 
 class _Layer(nnx.Module):
     def __init__(
-        self, width: int, heads: int, norm: Norm, dropout: float, dtype: Any, rngs: nnx.Rngs
+        self,
+        width: int,
+        heads: int,
+        norm: Norm,
+        dropout: float,
+        zero: bool,
+        dtype: Any,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.attention = _Attention(width, heads, norm, dropout, dtype, rngs)
-        self.feed_forward = FeedForward(width, norm, dropout, dtype, rngs)
+        self.attention = _Attention(width, heads, norm, dropout, zero, dtype, rngs)
+        self.feed_forward = FeedForward(width, norm, dropout, zero, dtype, rngs)
 
     def __call__(
         self, x: jax.Array, scale: jax.Array, branch_gates: Gates | None = None
@@ -58,8 +72,8 @@ class Transformer(GatedNetwork):
     `input_shape` is (height, width, channels) for images, cut into squares of side `patch`, or
     (time, features) for sequences, cut into runs of `patch` steps. The defaults are ViT-Tiny's
     sizes. Both gates of a layer have the same rate, as in timm, and at fixed depth they are one.
-    `dtype=jnp.bfloat16` computes in bfloat16 with float32 parameters. `gating` holds the keywords
-    of `GatedNetwork`.
+    `dtype=jnp.bfloat16` computes in bfloat16 with float32 parameters. With `zero_init` each branch
+    starts at zero, through its last dense layer. `gating` holds the keywords of `GatedNetwork`.
     """
 
     def __init__(
@@ -73,6 +87,7 @@ class Transformer(GatedNetwork):
         patch: int = 4,
         norm: Norm = "layer",
         dropout: float = 0.0,
+        zero_init: bool = False,
         dtype: Any = None,
         rngs: nnx.Rngs,
         **gating: Any,
@@ -85,7 +100,7 @@ class Transformer(GatedNetwork):
         self.embed = nnx.Conv(features, width, window, window, dtype=dtype, rngs=rngs)
         tokens = math.prod(math.ceil(size / patch) for size in extent)
         self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), (1, tokens, width)))
-        layer = functools.partial(_Layer, width, heads, norm, dropout, dtype)
+        layer = functools.partial(_Layer, width, heads, norm, dropout, zero_init, dtype)
         self.stack = self._stack(layer, range(depth), rngs)
         self.norm = make_norm(norm, width, dtype, rngs)
         self.head = nnx.Linear(width, num_classes, rngs=rngs)
