@@ -4,9 +4,12 @@ This module holds the pure functions and does not import Flax. See also `jaxreg.
 `jaxreg.linen`, `jaxreg.training`, `jaxreg.analysis` and `jaxreg.models`.
 """
 
+from jaxreg._functional.drop_block import drop_block
 from jaxreg._functional.drop_path import drop_path
+from jaxreg._functional.drop_tokens import drop_tokens
 from jaxreg._functional.dropout import dropout
 from jaxreg._functional.gates import sample_gate
+from jaxreg._functional.mixing import cutmix, mixup
 from jaxreg._functional.norm import (
     BatchStats,
     batch_norm,
@@ -25,14 +28,18 @@ __all__ = [
     "BatchStats",
     "batch_norm",
     "cpu_path",
+    "cutmix",
+    "drop_block",
     "drop_path",
     "drop_rates",
+    "drop_tokens",
     "dropout",
     "gated_residual",
     "group_norm",
     "init_batch_stats",
     "layer_drop",
     "layer_norm",
+    "mixup",
     "residual",
     "residual_with_state",
     "rms_norm",

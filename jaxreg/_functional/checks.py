@@ -48,23 +48,28 @@ def options(
         )
 
 
-def fraction(name: str, value: Any) -> Rate:
-    """A Python float in [0, 1], or a traced scalar of at least float32, clipped to that range."""
+def scalar(name: str, value: Any, advice: str) -> Rate:
+    """A Python float, or a traced scalar of at least float32."""
     array = value if is_traced(value) else np.asarray(value)
     real = jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)
     if not real:
-        raise TypeError(f"{name}={value!r} is not a number. Pass a value from 0 to 1.")
+        raise TypeError(f"{name}={value!r} is not a number. {advice}")
     if array.shape != ():
         raise ValueError(
             f"{name} has shape {array.shape}, but must be a scalar. "
             "Index a schedule, or scan over it."
         )
-    if is_traced(value):
-        value = value.astype(at_least_float32(value.dtype))
-        return jnp.where(value < 0, 0, jnp.where(value > 1, 1, value))
-    if not 0 <= array <= 1:
+    return value.astype(at_least_float32(value.dtype)) if is_traced(value) else float(array)
+
+
+def fraction(name: str, value: Any) -> Rate:
+    """A Python float in [0, 1], or a traced scalar of at least float32, clipped to that range."""
+    checked = scalar(name, value, "Pass a value from 0 to 1.")
+    if is_traced(checked):
+        return jnp.where(checked < 0, 0, jnp.where(checked > 1, 1, checked))
+    if not 0 <= checked <= 1:
         raise ValueError(f"{name}={value} is out of range. Pass a value from 0 to 1.")
-    return float(array)
+    return checked
 
 
 def flag(name: str, value: Any) -> bool:
@@ -86,17 +91,18 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return operator.index(value)
 
 
-def key(value: Any) -> jax.Array:
-    """One typed key, from a typed or a legacy one."""
+def key(value: Any, *, optional: bool = True) -> jax.Array:
+    """One typed key, from a typed or a legacy one. `optional` says that inference needs none."""
     dtype = getattr(value, "dtype", None)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         typed = value
     elif dtype == np.uint32 and value.ndim:
         typed = jax.random.wrap_key_data(value)
     else:
+        other = ", or deterministic=True for inference" if optional else ""
         raise TypeError(
             f"key={value!r} is not a PRNG key, which training needs. "
-            "Pass jax.random.key(seed), or deterministic=True for inference."
+            f"Pass jax.random.key(seed){other}."
         )
     if typed.shape != ():
         raise ValueError(f"key has shape {typed.shape}, but must be one key. Index it, or vmap.")
@@ -107,6 +113,17 @@ def array(name: str, value: Any) -> jax.Array:
     if not hasattr(value, "dtype") and not isinstance(value, int | float | complex):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be one array.")
     return jnp.asarray(value)
+
+
+def batch_of(name: str, value: Any, middle: str) -> jax.Array:
+    """An array with a batch axis, a feature axis, and at least one of `middle` between them."""
+    x = array(name, value)
+    if x.ndim < 3:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but must be (batch, {middle}, features). Add the axis "
+            f"that it lacks: {name}[None] for one example, or {name}[..., None] for one feature."
+        )
+    return x
 
 
 def batch_size(x: jax.Array, name: str = "x") -> int:

@@ -43,10 +43,10 @@ def sample_gate(key: jax.Array, batch_size: int, *, rate: ArrayLike, mode: Mode)
     order_key, last_key = jax.random.split(key)
     rank = jax.random.permutation(order_key, batch_size).astype(jnp.float32)
     # Ranks below floor(B*q) always pass, and the next one passes with the leftover probability.
-    return jax.random.uniform(last_key, dtype=jnp.float32) < _mean_kept(batch_size, rate) - rank
+    return jax.random.uniform(last_key, dtype=jnp.float32) < mean_kept(batch_size, rate) - rank
 
 
-def _mean_kept(batch_size: int, rate: Rate) -> Any:
+def mean_kept(batch_size: int, rate: Rate) -> Any:
     """`B*q`, made whole where it misses only by the rounding of a float32 rate."""
     xp: Any = np if isinstance(rate, float) else jnp
     kept = batch_size * (1 - rate)
@@ -56,7 +56,7 @@ def _mean_kept(batch_size: int, rate: Rate) -> Any:
 
 def subset_size(batch_size: int, rate: float) -> int:
     """The number of rows that subset mode computes."""
-    return math.ceil(_mean_kept(batch_size, rate))
+    return math.ceil(mean_kept(batch_size, rate))
 
 
 def draw_gate(key: Any, x: Stream, rate: Rate, mode: Mode, axis_name: AxisName) -> jax.Array:

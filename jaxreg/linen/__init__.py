@@ -4,15 +4,19 @@ from jaxreg.linen._dropout import Dropout
 from jaxreg.linen._gates import DropPath, LayerDrop, Residual
 from jaxreg.linen._in_place import layer_drop, residual
 from jaxreg.linen._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxreg.linen._regularisers import DropBlock, DropTokens, LayerScale
 from jaxreg.linen._stack import LayerStack
 
 __all__ = [
     "BatchNorm",
+    "DropBlock",
     "DropPath",
+    "DropTokens",
     "Dropout",
     "GroupNorm",
     "LayerDrop",
     "LayerNorm",
+    "LayerScale",
     "LayerStack",
     "RMSNorm",
     "Residual",

@@ -4,15 +4,19 @@ from jaxreg.nnx._dropout import Dropout
 from jaxreg.nnx._gates import DropPath, LayerDrop, Residual
 from jaxreg.nnx._in_place import layer_drop, residual
 from jaxreg.nnx._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxreg.nnx._regularisers import DropBlock, DropTokens, LayerScale
 from jaxreg.nnx._stack import LayerStack
 
 __all__ = [
     "BatchNorm",
+    "DropBlock",
     "DropPath",
+    "DropTokens",
     "Dropout",
     "GroupNorm",
     "LayerDrop",
     "LayerNorm",
+    "LayerScale",
     "LayerStack",
     "RMSNorm",
     "Residual",

@@ -1,0 +1,149 @@
+"""Token dropping, DropBlock and LayerScale."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxreg._functional import checks
+from jaxreg._functional.checks import AxisName
+from jaxreg._functional.drop_block import drop_block, drops
+from jaxreg._functional.drop_tokens import drop_tokens
+from jaxreg._functional.layer_scale import checked_init_value, layer_scale
+from jaxreg.linen._arguments import resolve_flag
+
+
+def _draw(module: Any, deterministic: Any, rate: Any, key: Any) -> tuple[Any, dict[str, Any]]:
+    """This call's key, and the keywords that both functions take."""
+    deterministic = resolve_flag(module, "deterministic", deterministic)
+    rate = checks.fraction("rate", module.rate if rate is None else rate)
+    if key is None and drops(rate, deterministic):
+        key = module.make_rng(module.rng_collection)
+    # `init` usually runs outside the shard_map that binds the axis.
+    axis_name = () if module.is_initializing() else module.axis_name
+    return key, {"rate": rate, "deterministic": deterministic, "axis_name": axis_name}
+
+
+class DropTokens(nn.Module):
+    """Patch dropout: keeps `max(floor(n * (1 - rate)), 1)` of the `n` tokens after the prefix.
+
+    A call takes `(batch, tokens, features...)`. It returns the kept tokens and their positions, as
+    `jaxreg.drop_tokens` does. It can bring its own `rate`, and its own key as `rng`.
+
+    Args:
+      rate: The share to drop. It cannot be traced.
+      num_prefix: How many leading tokens are always kept.
+      axis_name: Under `shard_map`, the axes that split the batch.
+      deterministic: True at inference. Give it here or to the call.
+      rng_collection: The stream to draw keys from.
+
+    Example:
+      >>> import jax, jaxreg.linen
+      >>> layer = jaxreg.linen.DropTokens(0.5, num_prefix=1, deterministic=False)
+      >>> x, rngs = jax.numpy.ones((2, 197, 8)), {"dropout": jax.random.key(0)}
+      >>> y, positions = layer.apply({}, x, rngs=rngs)
+      >>> y.shape
+      (2, 99, 8)
+
+    References:
+      Liu et al., 2023. PatchDropout: Economizing Vision Transformers Using Patch Dropout.
+      https://arxiv.org/abs/2208.07220
+    """
+
+    rate: ArrayLike
+    _: KW_ONLY
+    num_prefix: int = 0
+    axis_name: AxisName = None
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        deterministic: bool | None = None,
+        rng: jax.Array | None = None,
+        *,
+        rate: ArrayLike | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        key, common = _draw(self, deterministic, rate, rng)
+        return drop_tokens(key, x, num_prefix=self.num_prefix, **common)
+
+
+class DropBlock(nn.Module):
+    """DropBlock: `x * keep / mean(keep)`, where `keep` is zero on random squares of each channel.
+
+    A call takes `(batch, positions..., channels)`, as `jaxreg.drop_block` does. It can bring its
+    own `rate`, and its own key as `rng`.
+
+    Args:
+      rate: The share that would be dropped if no blocks overlapped.
+      block_size: The side of a block.
+      axis_name: Under `shard_map`, the axes that split the batch.
+      deterministic: True at inference. Give it here or to the call.
+      rng_collection: The stream to draw keys from.
+
+    Example:
+      >>> import jax, jaxreg.linen
+      >>> layer = jaxreg.linen.DropBlock(0.1, block_size=3, deterministic=False)
+      >>> y = layer.apply({}, jax.numpy.ones((8, 14, 14, 64)), rngs={"dropout": jax.random.key(0)})
+      >>> round(float((y == 0).mean()), 1)
+      0.1
+
+    References:
+      Ghiasi, Lin and Le, 2018. DropBlock: A regularization method for convolutional networks.
+      https://arxiv.org/abs/1810.12890
+    """
+
+    rate: ArrayLike
+    _: KW_ONLY
+    block_size: int
+    axis_name: AxisName = None
+    deterministic: bool | None = None
+    rng_collection: str = "dropout"
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        deterministic: bool | None = None,
+        rng: jax.Array | None = None,
+        *,
+        rate: ArrayLike | None = None,
+    ) -> jax.Array:
+        key, common = _draw(self, deterministic, rate, rng)
+        return drop_block(key, x, block_size=self.block_size, **common)
+
+
+class LayerScale(nn.Module):
+    """`scale * x`, with a learned `scale` for each channel that starts small.
+
+    At the end of a residual branch, it makes the block start near the identity. The channels are
+    on the last axis, and their number comes from the input.
+
+    Args:
+      init_value: What every entry of `scale` starts at.
+      dtype: The dtype of the output. The default is that of `x`.
+      param_dtype: The dtype of `scale`.
+
+    Example:
+      >>> import jax, jaxreg.linen
+      >>> layer, x = jaxreg.linen.LayerScale(init_value=0.25), jax.numpy.array([4.0, 8.0])
+      >>> layer.apply(layer.init(jax.random.key(0), x), x).tolist()
+      [1.0, 2.0]
+
+    References:
+      Touvron et al., 2021. Going deeper with Image Transformers. https://arxiv.org/abs/2103.17239
+    """
+
+    _: KW_ONLY
+    init_value: ArrayLike = 1e-5
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        init = nn.initializers.constant(checked_init_value(self.init_value))
+        scale = self.param("scale", init, jnp.shape(x)[-1:], self.param_dtype)
+        return layer_scale(x, scale, self.dtype)

@@ -1,0 +1,190 @@
+"""Token dropping, DropBlock and LayerScale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxreg._functional import checks
+from jaxreg._functional.checks import AxisName
+from jaxreg._functional.drop_block import drop_block, drops
+from jaxreg._functional.drop_tokens import drop_tokens
+from jaxreg._functional.layer_scale import checked_init_value, layer_scale
+from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag, stream
+
+
+class _Dropping(nnx.Module):
+    def __init__(
+        self,
+        rate: ArrayLike,
+        axis_name: AxisName,
+        deterministic: bool | None,
+        rng_collection: str,
+        rngs: Rngs,
+    ) -> None:
+        rate = checks.fraction("rate", rate)
+        # Under nnx.vmap each block of a stack has a rate of its own.
+        self.rate = rate if isinstance(rate, float) else nnx.data(rate)
+        self.axis_name = axis_name
+        self.deterministic = deterministic
+        self.rng_collection = rng_collection
+        self.rngs = nnx.data(None if rngs is None else stream(rngs, rng_collection).fork())
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` switch the layer.
+
+        Args:
+          deterministic: True for inference.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _draw(self, deterministic: Any, rate: Any, rngs: Rngs) -> tuple[Any, dict[str, Any]]:
+        """This call's key, and the keywords that both functions take."""
+        deterministic = resolve_flag(self, "deterministic", deterministic)
+        rate = checks.fraction("rate", self.rate if rate is None else rate)
+        key = next_key(self, rngs) if drops(rate, deterministic) else None
+        return key, {"rate": rate, "deterministic": deterministic, "axis_name": self.axis_name}
+
+
+class DropTokens(_Dropping):
+    """Patch dropout: keeps `max(floor(n * (1 - rate)), 1)` of the `n` tokens after the prefix.
+
+    A call takes `(batch, tokens, features...)`. It returns the kept tokens and their positions, as
+    `jaxreg.drop_tokens` does, and can override `deterministic`, `rate` and `rngs`.
+
+    Args:
+      rate: The share to drop. It cannot be traced.
+      num_prefix: How many leading tokens are always kept.
+      axis_name: Under `shard_map`, the axes that split the batch.
+      deterministic: True at inference, as `model.eval()` sets it.
+      rng_collection: The stream of `rngs` to draw from.
+      rngs: The source of keys, unless each call brings one.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> layer = jaxreg.nnx.DropTokens(0.5, num_prefix=1, rngs=nnx.Rngs(0))
+      >>> y, positions = layer(jnp.ones((2, 197, 8)))
+      >>> y.shape
+      (2, 99, 8)
+
+    References:
+      Liu et al., 2023. PatchDropout: Economizing Vision Transformers Using Patch Dropout.
+      https://arxiv.org/abs/2208.07220
+    """
+
+    def __init__(
+        self,
+        rate: ArrayLike,
+        *,
+        num_prefix: int = 0,
+        axis_name: AxisName = None,
+        deterministic: bool | None = False,
+        rng_collection: str = "dropout",
+        rngs: Rngs = None,
+    ) -> None:
+        super().__init__(rate, axis_name, deterministic, rng_collection, rngs)
+        self.num_prefix = checks.count("num_prefix", num_prefix, minimum=0)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        deterministic: bool | None = None,
+        rate: ArrayLike | None = None,
+        rngs: Rngs = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        key, common = self._draw(deterministic, rate, rngs)
+        return drop_tokens(key, x, num_prefix=self.num_prefix, **common)
+
+
+class DropBlock(_Dropping):
+    """DropBlock: `x * keep / mean(keep)`, where `keep` is zero on random squares of each channel.
+
+    A call takes `(batch, positions..., channels)`, as `jaxreg.drop_block` does, and can override
+    `deterministic`, `rate` and `rngs`.
+
+    Args:
+      rate: The share that would be dropped if no blocks overlapped.
+      block_size: The side of a block.
+      axis_name: Under `shard_map`, the axes that split the batch.
+      deterministic: True at inference, as `model.eval()` sets it.
+      rng_collection: The stream of `rngs` to draw from.
+      rngs: The source of keys, unless each call brings one.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> layer = jaxreg.nnx.DropBlock(0.1, block_size=3, rngs=nnx.Rngs(0))
+      >>> round(float((layer(jnp.ones((8, 14, 14, 64))) == 0).mean()), 1)
+      0.1
+
+    References:
+      Ghiasi, Lin and Le, 2018. DropBlock: A regularization method for convolutional networks.
+      https://arxiv.org/abs/1810.12890
+    """
+
+    def __init__(
+        self,
+        rate: ArrayLike,
+        *,
+        block_size: int,
+        axis_name: AxisName = None,
+        deterministic: bool | None = False,
+        rng_collection: str = "dropout",
+        rngs: Rngs = None,
+    ) -> None:
+        super().__init__(rate, axis_name, deterministic, rng_collection, rngs)
+        self.block_size = checks.count("block_size", block_size)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        deterministic: bool | None = None,
+        rate: ArrayLike | None = None,
+        rngs: Rngs = None,
+    ) -> jax.Array:
+        key, common = self._draw(deterministic, rate, rngs)
+        return drop_block(key, x, block_size=self.block_size, **common)
+
+
+class LayerScale(nnx.Module):
+    """`scale * x`, with a learned `scale` for each channel that starts small.
+
+    At the end of a residual branch, it makes the block start near the identity.
+
+    Args:
+      num_features: The number of channels, which are on the last axis.
+      init_value: What every entry of `scale` starts at.
+      dtype: The dtype of the output. The default is that of `x`.
+      param_dtype: The dtype of `scale`.
+      rngs: Not used. It lets the layer be built like any other.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> jaxreg.nnx.LayerScale(2, init_value=0.25)(jnp.array([4.0, 8.0])).tolist()
+      [1.0, 2.0]
+
+    References:
+      Touvron et al., 2021. Going deeper with Image Transformers. https://arxiv.org/abs/2103.17239
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        init_value: ArrayLike = 1e-5,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: Rngs = None,
+    ) -> None:
+        self.num_features = checks.count("num_features", num_features)
+        self.scale = nnx.Param(jnp.full(num_features, checked_init_value(init_value), param_dtype))
+        self.dtype = dtype
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return layer_scale(x, self.scale[...], self.dtype)

@@ -1,0 +1,182 @@
+import functools
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from scipy import ndimage, stats
+
+import jaxreg
+from tests.helpers import KEY, assert_close, needs_four_devices, normal
+
+drop_tokens = functools.partial(jaxreg.drop_tokens, deterministic=False)
+drop_block = functools.partial(jaxreg.drop_block, deterministic=False)
+X, LABELS = normal(8, 6, 5, 2), np.arange(8) % 3
+
+
+def test_every_subset_of_tokens_is_as_likely_and_the_gradient_reaches_only_it():
+    @jax.jit
+    def run(x):
+        y, pullback, positions = jax.vjp(
+            lambda x: drop_tokens(KEY, x, rate=0.5, num_prefix=2), x, has_aux=True
+        )
+        return y, positions, *pullback(y)
+
+    x = np.asarray(normal(3000, 7, 2))
+    y, positions, gradient = jax.device_get(run(x))
+    subsets, counts = np.unique(positions, axis=0, return_counts=True)
+    assert subsets.tolist() == [[0, 1, *pair] for pair in itertools.combinations(range(2, 7), 2)]
+    assert stats.chisquare(counts).pvalue > 1e-3 and positions.dtype == np.int32
+    np.testing.assert_array_equal(y, np.take_along_axis(x, positions[..., None], 1))
+    kept = (positions[..., None] == np.arange(7)).any(1)
+    np.testing.assert_array_equal(gradient, x * kept[..., None])
+
+
+@pytest.mark.parametrize(
+    ("rate", "prefix", "length"),
+    [(0.9, 0, 10), (np.float32(0.1), 0, 90), (0.255, 0, 74), (1, 3, 4), (0.5, 100, 100)],
+)
+def test_number_of_tokens(rate, prefix, length):
+    run = functools.partial(drop_tokens, rate=rate, num_prefix=prefix)
+    y, positions = jax.eval_shape(run, KEY, np.zeros((2, 100, 3), np.int8))
+    assert (y.shape, y.dtype, positions.shape) == ((2, length, 3), np.int8, (2, length))
+
+
+@pytest.mark.parametrize("options", [{"rate": 0.5, "deterministic": True}, {"rate": 0}])
+def test_inference_and_rate_zero_need_no_key(options):
+    y, positions = drop_tokens(None, X, **options)
+    assert y is X and positions.tolist() == [list(range(6))] * 8
+    assert drop_block(None, X, block_size=2, **options) is X
+
+
+@pytest.mark.parametrize(("sides", "size"), [((9,), 4), ((7, 6), 3), ((3, 4, 5), 9)])
+def test_blocks_are_whole_and_cover_each_place_as_often_as_they_should(sides, size):
+    x = np.ones((100, *sides, 40), np.float32)
+    y = np.asarray(jax.jit(lambda rate: drop_block(KEY, x, rate=rate, block_size=size))(0.3))
+    block = np.ones((min(size, *sides),) * len(sides))
+    places = np.ones(np.subtract(sides, block.shape) + 1)
+    gamma = 0.3 * np.prod(sides) / block.size / places.size
+    covering = np.zeros(sides)
+    for start in np.ndindex(places.shape):
+        covering[tuple(slice(i, i + len(block)) for i in start)] += 1
+    dropped = y == 0
+    np.testing.assert_allclose(dropped.mean((0, -1)), 1 - (1 - gamma) ** covering, atol=0.03)
+    assert (ndimage.binary_opening(dropped, block[None, ..., None]) == dropped).all()
+    assert_close(np.unique(y), np.array([0, 1 / (1 - dropped.mean())]))
+
+
+def test_dropping_every_block_leaves_zeros_and_finite_gradients():
+    def total(x, rate):
+        return drop_block(KEY, x, rate=rate, block_size=1).sum()
+
+    got = jax.jit(jax.value_and_grad(total, (0, 1)))(X * np.nan, 1.0)
+    assert_close(got, (0, (0 * X, 0)))
+
+
+def test_mixup_blends_inputs_and_labels_by_one_beta_draw():
+    x, labels = np.asarray(normal(2000, 3)), np.arange(2000) % 4
+    run = jax.jit(
+        lambda alpha: jaxreg.mixup(KEY, x, labels, alpha=alpha, num_classes=4, mode="row")
+    )
+    for alpha in (0.4, 2.0):
+        y, soft = jax.device_get(run(alpha))
+        lam, hot = soft[np.arange(2000), labels][:, None], np.eye(4)[labels]
+        assert stats.kstest(lam[:, 0], stats.beta(alpha, alpha).cdf).pvalue > 1e-3
+        assert_close([y, soft], [lam * v + (1 - lam) * np.roll(v, 1, 0) for v in (x, hot)])
+    assert_close(run(0.0), (x, hot), 0)
+    assert_close(run(1e-6)[1].sum(1), np.ones(2000))
+
+
+def test_cutmix_labels_follow_the_box_that_was_pasted():
+    x = np.broadcast_to(np.arange(200, dtype=np.uint8)[:, None, None, None], (200, 7, 10, 2))
+    hot = np.eye(200, dtype=np.float32)
+    run = jax.jit(lambda alpha: jaxreg.cutmix(KEY, x, hot, alpha=alpha, mode="row"))
+    y, soft = jax.device_get(run(1.0))
+    box = y != x
+    assert y.dtype == np.uint8 and (y == np.where(box, np.roll(x, 1, 0), x)).all()
+    assert (box == box.any((2, 3), keepdims=True) & box.any((1, 3), keepdims=True)).all()
+    assert_close(soft, np.stack([np.bincount(image.ravel(), minlength=200) / 140 for image in y]))
+    assert len(np.unique(box.sum((1, 2, 3)))) > 10
+    assert_close(run(0.0), (x, hot), 0)
+
+
+def recipe(key, x, labels, axis_name=None):
+    mixing = {"alpha": 2.0, "num_classes": 3, "axis_name": axis_name}
+    return {
+        "tokens": drop_tokens(key, x, rate=0.5, num_prefix=1, axis_name=axis_name),
+        "block": drop_block(key, x, rate=0.3, block_size=2, axis_name=axis_name),
+        "mixup": jaxreg.mixup(key, x, labels, **mixing),
+        "cutmix": jaxreg.cutmix(key, x, labels, mode="row", **mixing),
+    }
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return jax.device_get(jax.jit(recipe)(KEY, X.astype(jnp.bfloat16).astype(float), LABELS))
+
+
+def test_batch_mode_shares_one_draw(on_one_device):
+    lam = on_one_device["mixup"][1][np.arange(8), LABELS]
+    assert len(set(lam)) == 1 and 0 < lam[0] < 1
+
+
+def test_bfloat16_is_rounded_once_and_a_legacy_key_draws_the_same(on_one_device):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = jax.jit(recipe)(jax.random.PRNGKey(0), X.astype(jnp.bfloat16), LABELS)
+    for y, want in zip(*map(jax.tree.leaves, (got, on_one_device)), strict=True):
+        want = want.astype(jnp.bfloat16) if want.ndim == 4 else want
+        np.testing.assert_array_equal(y, want, strict=True)
+
+
+@needs_four_devices
+@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+def test_a_mesh_changes_no_result_and_gathers_no_images(kind, on_one_device):
+    types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * 2
+    fn, spec = recipe, P("data", None, None, "model")
+    if kind == "shard_map":
+        fn, spec = functools.partial(recipe, axis_name="data"), P("data")
+        fn = jax.shard_map(fn, in_specs=(P(), spec, spec), out_specs=spec)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), types)):
+        x = X.astype(jnp.bfloat16).astype(float)
+        args = KEY, jax.device_put(x, spec), jax.device_put(LABELS, P("data"))
+        program = jax.jit(fn).lower(*args).compile()
+        got = program(*args)
+        jax.eval_shape(jax.grad(lambda x: fn(KEY, x, args[2])["tokens"][0].sum()), args[1])
+    assert_close(got, on_one_device)
+    assert not re.search(r"f32\[\d+,\d+,5,\d\]\S* all-(gather|to-all)", program.as_text())
+    assert all(y.sharding.spec[0] == "data" for y in jax.tree.leaves(got) if y.ndim == 4)
+
+
+@needs_four_devices
+def test_shards_that_would_repeat_their_draws_are_refused():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    fn = jax.shard_map(recipe, mesh=mesh, in_specs=(P(), P("data"), P("data")), out_specs=P("data"))
+    with pytest.raises(ValueError, match=r"axis_name=None.*\['data'\]"):
+        jax.eval_shape(fn, KEY, X, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jax.jit(lambda r: drop_tokens(KEY, X, rate=r))(0.5), "rate is traced.*static"),
+        (lambda: drop_tokens(KEY, X, rate=0.5, num_prefix=7), "num_prefix=7.*6 tokens"),
+        (lambda: drop_tokens(KEY, np.ones((4, 3)), rate=0.5), r"x\[None\]"),
+        (lambda: drop_block(KEY, X, rate=0.1, block_size=0), "block_size=0"),
+        (lambda: drop_block(None, X, rate=0.1, block_size=2), "key=None"),
+        (lambda: jaxreg.mixup(KEY, X, LABELS, alpha=1), "Pass num_classes"),
+        (lambda: jaxreg.mixup(KEY, X, LABELS, alpha=1, num_classes=2), "from 0 to 2"),
+        (lambda: jaxreg.mixup(KEY, X, X, alpha=1, num_classes=2), "leave num_classes out"),
+        (lambda: jaxreg.mixup(KEY, X, np.ones(7), alpha=1), "same batch"),
+        (lambda: jaxreg.mixup(KEY, X, X, alpha=-1), "alpha=-1"),
+        (lambda: jaxreg.mixup(None, X, X, alpha=1), r"key\(seed\)\.$"),
+        (lambda: jaxreg.cutmix(KEY, X, X, alpha=np.nan), "alpha=nan"),
+        (lambda: jaxreg.cutmix(KEY, X, X, alpha=1, mode="subset"), "mode='subset'"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
