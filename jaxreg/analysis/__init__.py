@@ -1,12 +1,16 @@
-"""What gates do to a model, and whether a compiled program really skips."""
+"""What gates do to a model, whether they help, and whether a compiled program really skips."""
 
+from jaxreg.analysis._compare import compare
+from jaxreg.analysis._comparison import Comparison
 from jaxreg.analysis._enumeration import depth_distribution, enumerate_gates, expectation
 from jaxreg.analysis._sampling import Estimate, monte_carlo
 from jaxreg.analysis._skip_report import SkipReport, skip_report
 
 __all__ = [
+    "Comparison",
     "Estimate",
     "SkipReport",
+    "compare",
     "depth_distribution",
     "enumerate_gates",
     "expectation",

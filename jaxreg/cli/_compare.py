@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -14,11 +13,13 @@ import tyro
 from rich.console import Console
 
 from jaxreg._functional import checks
-from jaxreg.cli._console import UsageError, make_console, print_table
-from jaxreg.cli._plots import save_plot
+from jaxreg.analysis import Comparison, compare
+from jaxreg.analysis._results import slug
+from jaxreg.cli._console import UsageError, make_console
+from jaxreg.cli._plots import write_plot
 from jaxreg.cli._train import execute, parse_with_recipe
 from jaxreg.runs import _description, _folder
-from jaxreg.runs._comparison import compare, stored_result
+from jaxreg.runs._comparison import overfits, stored_result
 from jaxreg.runs._hosts import Interrupted, StopRequest
 from jaxreg.runs._run import Run
 from jaxreg.runs._settings import Settings, flag
@@ -55,23 +56,30 @@ def main(argv: Sequence[str]) -> None:
     with contextlib.ExitStack() as stack:
         if flags.out:
             stack.enter_context(_folder.locked(flags.out, "variants.json"))
-            _folder.write_json(
-                flags.out / "variants.json", {name: _slug(name) for name in variants}
-            )
-        results = {
-            name: [
-                _result(
-                    console, name, dataclasses.replace(settings, seed=seed), data[name], flags.out
-                )
-                for seed in seeds
-            ]
-            for name, settings in variants.items()
-        }
-        report = {"format": _folder.FORMAT, "seeds": list(seeds), **compare(results)}
-        _print(console, report)
+            _folder.write_json(flags.out / "variants.json", {name: slug(name) for name in variants})
+
+        def run(name: str, seed: int) -> Any:
+            settings = dataclasses.replace(variants[name], seed=seed)
+            return _result(console, name, settings, data[name], flags.out)
+
+        comparison = compare(
+            run,
+            list(variants),
+            seeds=seeds,
+            higher_is_better=True,
+            metric="accuracy",
+            percent=True,
+            # Accuracy moves in steps of one example, so equal seeds can narrow the interval.
+            resolution=1.001 / min(len(each.test) for each in data.values()),
+            measures={"gap": "+.1%"},
+        )
+        gap = comparison.variants[comparison.baseline].get("gap")
+        console.print(f"\n{comparison}")
+        console.print(_advice(comparison, gap), soft_wrap=False)
         if flags.out:
-            _folder.write_json(flags.out / "comparison.json", report)
-            save_plot(console, flags.out / "comparison.png", 2, functools.partial(_draw, report))
+            extras = {"format": _folder.FORMAT, "baseline_overfits": overfits(gap)}
+            _folder.write_json(flags.out / "comparison.json", extras | comparison.as_dict())
+            write_plot(console, flags.out / "comparison.png", comparison.plot)
 
 
 def _names(flags: Flags) -> list[str]:
@@ -101,13 +109,8 @@ def _variant(name: str, argv: Sequence[str]) -> Settings:
     return parse_with_recipe(Flags, "compare", [*argv, *extra]).settings
 
 
-def _slug(name: str) -> str:
-    readable = re.sub(r"[^A-Za-z0-9.]+", "-", name).strip("-.")[:60]
-    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
-
-
 def _result(console: Console, name: str, settings: Settings, data: Any, out: Path | None) -> Any:
-    folder = out and out / _slug(name) / f"seed-{settings.seed}"
+    folder = out and out / slug(name) / f"seed-{settings.seed}"
     run, stop = Run(settings, data, folder), StopRequest()
     if folder and (result := stored_result(folder)):
         _description.claim(folder, run.description)
@@ -125,66 +128,16 @@ def _result(console: Console, name: str, settings: Settings, data: Any, out: Pat
     return result
 
 
-def _percent(value: dict[str, float] | None, sign: str = "") -> str:
-    if value is None:
-        return ""
-    return f"{100 * value['mean']:{sign}.2f} ±{100 * (value['high'] - value['mean']):.2f}"
-
-
-def _print(console: Console, report: dict[str, Any]) -> None:
-    rows = [
-        (
-            name,
-            f"{100 * entry['val_accuracy']['mean']:.2f}" if "gap" in entry else "",
-            _percent(entry.get("test_accuracy")),
-            _percent(entry.get("difference"), "+"),
-            f"{100 * entry['gap']['mean']:+.1f}" if "gap" in entry else "",
-            f"{entry['seconds']['mean']:.0f}" if "gap" in entry else "",
-            entry["verdict"],
-        )
-        for name, entry in report["variants"].items()
-    ]
-    print_table(console, ("variant", "val %", "test %", "change", "gap", "time s", "verdict"), rows)
-    console.print(
-        f"Intervals are 95%, over {len(report['seeds'])} paired seeds. Those of the changes in "
-        "test accuracy are widened for the number of comparisons."
+def _advice(comparison: Comparison, gap: dict[str, float] | None) -> str:
+    if gap is None:
+        start = "The baseline diverged. " if comparison.chosen else ""
+        return f"{start}Try a lower --learning-rate."
+    verdict = (
+        "The baseline overfits, so dropping is worth trying"
+        if overfits(gap)
+        else "The baseline does not clearly overfit, so expect little from dropping"
     )
-    chosen, baseline = report["chosen"], report["variants"][report["baseline"]]
-    if chosen is None:
-        console.print("Every variant diverged. Try a lower --learning-rate.")
-        return
-    entry = report["variants"][chosen]
-    against = f" Against the baseline, that is {entry['verdict']}." if "difference" in entry else ""
-    console.print(
-        f"Chosen on validation data: {chosen}, "
-        f"with test accuracy {_percent(entry['test_accuracy'])}%.{against}"
+    return (
+        f"{verdict}: its gap, training less validation accuracy, is {100 * gap['mean']:+.2f} "
+        f"±{100 * (gap['high'] - gap['mean']):.2f} points."
     )
-    if "gap" in baseline:
-        verdict = (
-            "The baseline overfits, so dropping is worth trying"
-            if report["baseline_overfits"]
-            else "The baseline does not clearly overfit, so expect little from dropping"
-        )
-        console.print(
-            f"{verdict}: training less validation accuracy is {_percent(baseline['gap'], '+')}."
-        )
-
-
-def _draw(report: dict[str, Any], accuracy: Any, gap: Any) -> None:
-    variants = report["variants"]
-    for axes, measure, label in (
-        (accuracy, "test_accuracy", "test accuracy (%), with 95% interval"),
-        (gap, "gap", "training less validation accuracy (points)"),
-    ):
-        for row, entry in enumerate(variants.values()):
-            if entry["diverged"]:
-                axes.text(
-                    0.5, row, entry["verdict"], ha="center", transform=axes.get_yaxis_transform()
-                )
-                continue
-            value, runs = entry[measure], entry["runs"]
-            half = value["high"] - value["mean"]
-            axes.errorbar(100 * value["mean"], row, xerr=100 * half, fmt="o", color="C0", capsize=3)
-            axes.plot([100 * run[measure] for run in runs], [row] * len(runs), "|", color="C1")
-        axes.set(xlabel=label, ylim=(len(variants) - 0.5, -0.5), yticks=[])
-    accuracy.set_yticks(range(len(variants)), list(variants))

@@ -3,46 +3,15 @@ import shutil
 import signal
 
 import pytest
-from scipy import stats
 
-from jaxreg.runs._comparison import compare
+from jaxreg.runs._comparison import overfits
 from jaxreg.runs._run import Run
 from tests.cli.common import TINY, jaxreg
 
 
-def runs(test, val=0.9, gap=(0.0, 0.001, -0.001)):
-    return [
-        {
-            "test_accuracy": t,
-            "val_accuracy": val,
-            "gap": g,
-            "seconds": 1.0,
-            "examples": {"test": 10_000},
-        }
-        for t, g in zip(test, gap, strict=True)
-    ]
-
-
-def test_the_interval_is_the_paired_t_interval():
-    base, other = [0.80, 0.85, 0.90], [0.82, 0.871, 0.919]
-    entry = compare({"a": runs(base), "b": runs(other)})["variants"]["b"]
-    low, high = stats.ttest_rel(other, base).confidence_interval()
-    assert [entry["difference"]["low"], entry["difference"]["high"]] == pytest.approx([low, high])
-    assert entry["verdict"] == "better"
-
-
-def test_the_choice_ignores_test_data_and_noise_is_called_noise():
-    base = runs([0.8, 0.81, 0.82])
-    report = compare(
-        {"a": base, "b": runs([0.9, 0.8, 0.85], val=0.8), "c": [{"diverged": "nan"}, *base[1:]]}
-    )
-    assert report["chosen"] == "a" and report["baseline_overfits"] is False
-    assert [entry["verdict"] for entry in report["variants"].values()] == [
-        "baseline",
-        "within noise",
-        "diverged in 1 of 3",
-    ]
-    assert compare({"a": runs([0.8] * 3, gap=[0.1, 0.11, 0.12]), "b": base})["baseline_overfits"]
+def test_overfitting_needs_a_gap_that_is_large_and_clear_of_zero():
+    gaps = [(0.11, 0.08), (0.11, -0.01), (0.005, 0.004)]
+    assert [overfits({"mean": mean, "low": low}) for mean, low in gaps] == [True, False, False]
 
 
 def test_compares_and_resumes(tmp_path, capsys):
@@ -64,7 +33,11 @@ def test_compares_and_resumes(tmp_path, capsys):
         "Chosen on validation data: rate=0" in text and "overfit" in text and "The loss is" in text
     )
     assert (tmp_path / "comparison.png").exists()
-    before = json.loads((tmp_path / "comparison.json").read_text())["variants"]["rate=0"]
+    assert max(map(len, text[text.index("variant ") : text.index("Wrote")].splitlines())) <= 80
+    report = json.loads((tmp_path / "comparison.json").read_text())
+    assert report.keys() >= {"format", "seeds", "baseline", "chosen", "baseline_overfits"}
+    before = report["variants"]["rate=0"]
+    assert before.keys() >= {"val_accuracy", "gap", "seconds", "verdict", "diverged"}
     shutil.rmtree(next(tmp_path.glob("rate-0-*/seed-1")))
     jaxreg(capsys, *command)
     after = json.loads((tmp_path / "comparison.json").read_text())["variants"]["rate=0"]
