@@ -47,7 +47,9 @@ class Flags:
 def main(argv: Sequence[str]) -> None:
     flags, console = parse_with_recipe(Flags, "compare", argv), make_console()
     checks.count("--seeds", flags.seeds, minimum=2)
-    variants = {name: _variant(name, argv) for name in _names(flags)}
+    # The seeds that an older comparison still lacks must be trained as its others were.
+    begun = list(flags.out.glob("*/seed-*")) if flags.out else []
+    variants = {name: _description.as_begun(_variant(name, argv), begun) for name in _names(flags)}
     load = functools.cache(Settings.load_data)
     data = {name: load(settings.for_data()) for name, settings in variants.items()}
     for name, settings in variants.items():

@@ -19,11 +19,35 @@ class UsageError(ValueError):
     exit_status = 2
 
 
+_TRUTH = {"true": True, "false": False}
+_RULES = tyro.constructors.ConstructorRegistry()
+
+
+@_RULES.primitive_rule
+def _true_or_false(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    """An optional switch takes a value, in any case, so that a variant can say NAME=false."""
+    if info.type != bool | None:
+        return None
+
+    def read(words: list[str]) -> bool:
+        if words[0].lower() not in _TRUTH:
+            raise ValueError(f"{words[0]!r} is not true or false")
+        return _TRUTH[words[0].lower()]
+
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="{true,false}",
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, bool | None),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
 def parse(schema: Any, command: str, argv: Sequence[str], **options: Any) -> Any:
     """Parses with tyro, and reduces its boxed error to the one line that gives the cause."""
     message = io.StringIO()
     try:
-        with contextlib.redirect_stderr(message):
+        with contextlib.redirect_stderr(message), _RULES:
             return tyro.cli(schema, prog=f"jaxreg {command}", args=argv, **options)
     except SystemExit as stop:
         if not stop.code:

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxreg.models import GatedNetwork, ResidualMLP, ResNet, Transformer
+from jaxreg.training import decay_mask
 
 
 class Statistic(nnx.Variable):
@@ -63,11 +64,13 @@ def build_model(settings: Any, input_shape: Sequence[int], classes: Sequence[Any
         "mode",
         "scaling",
         "execution",
+        "zero_init",
     )
     options = {name: getattr(settings, name) for name in names}
     options |= {"dtype": jnp.dtype(settings.dtype), "rngs": rngs}
     network: GatedNetwork
     if settings.model == "resnet":
+        options["drop_downsampling"] = settings.drop_downsampling
         network = ResNet(input_shape[-1], len(classes), **options)
     elif settings.model == "mlp":
         network = ResidualMLP(math.prod(input_shape), len(classes), **options)
@@ -85,8 +88,9 @@ def build_optimizer(settings: Any, total_steps: int) -> optax.GradientTransforma
         schedule = optax.piecewise_constant_schedule(peak, drops)
     else:
         schedule = optax.warmup_cosine_decay_schedule(0.0, peak, total_steps // 10, total_steps)
+    decay, mask = settings.weight_decay, None if settings.decay_all else decay_mask
     if settings.optimizer == "adamw":
-        return optax.adamw(schedule, weight_decay=settings.weight_decay)
+        return optax.adamw(schedule, weight_decay=decay, mask=mask)
     return optax.chain(
-        optax.add_decayed_weights(settings.weight_decay), optax.sgd(schedule, 0.9, nesterov=True)
+        optax.add_decayed_weights(decay, mask), optax.sgd(schedule, 0.9, nesterov=True)
     )

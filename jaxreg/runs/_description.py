@@ -1,15 +1,17 @@
 """run.json, which describes a run. Each checkpoint has a copy, which stands in if it is damaged."""
 
+import dataclasses
 import json
 import shutil
 import types
 import typing
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from jaxreg.runs._folder import FORMAT, read_json, write_json
-from jaxreg.runs._settings import Settings, flag
+from jaxreg.runs._settings import FORMAT_1_OPTIONS, Settings, flag
 from jaxreg.training import _steps
 from jaxreg.training._steps import Damaged
 
@@ -21,6 +23,25 @@ _RESOLVED = ("model", "depth", "width", "norm", "optimizer", "learning_rate", "e
 
 def read(folder: Path) -> dict[str, Any]:
     return _read(folder)[0]
+
+
+def settings_of(description: dict[str, Any]) -> Settings:
+    """The settings of a stored run, with those that its format lacks as they then were."""
+    values = description["settings"].items()
+    stored: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in values}
+    return Settings(**stored).filled(FORMAT_1_OPTIONS)
+
+
+def as_begun(settings: Settings, folders: Iterable[Path]) -> Settings:
+    """With the defaults of format 1 if one of the folders has it: the same command resumes it."""
+    for folder in folders:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if read(folder)["format"] == 1:
+                    return settings.filled(FORMAT_1_OPTIONS)
+        except ValueError:
+            continue  # It is new, or `claim` will say what is wrong with it.
+    return settings
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], bool]:
@@ -74,17 +95,18 @@ def _is_a(value: Any, hint: Any) -> bool:
     return isinstance(value, int | float if hint is float else hint)
 
 
-def claim(folder: Path, description: dict[str, Any]) -> None:
-    """Starts a run in the folder, or checks that the one there is the same."""
+def claim(folder: Path, description: dict[str, Any]) -> dict[str, Any]:
+    """Starts a run in the folder, or checks that the one there is the same. Returns that one."""
     path, description = folder / "run.json", json.loads(json.dumps(description))
     if not path.exists():
         write_json(path, description)
-        return
+        return description
     stored, is_intact = _read(folder)
+    was, now = (dataclasses.asdict(settings_of(each)) for each in (stored, description))
     changes = [
-        f"{flag(name)} was {old}, now {description['settings'].get(name)}"
-        for name, old in stored["settings"].items()
-        if name not in _MAY_CHANGE and old != description["settings"].get(name)
+        f"{flag(name)} was {was[name]}, now {now[name]}"
+        for name in was
+        if name not in _MAY_CHANGE and was[name] != now[name]
     ]
     if any(stored[name] != description[name] for name in ("fingerprint", "classes")):
         source = stored["settings"].get("data")
@@ -98,3 +120,4 @@ def claim(folder: Path, description: dict[str, Any]) -> None:
         # A copy, so that a kill here does not leave the folder without run.json.
         shutil.copyfile(path, _steps.damaged_name(path))
         write_json(path, stored)
+    return stored

@@ -11,7 +11,7 @@ from typing import Any
 from jaxreg.training._paths import url_scheme
 from jaxreg.training._steps import Damaged
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_local(folder: str | os.PathLike[str] | None) -> None:

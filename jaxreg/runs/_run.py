@@ -34,7 +34,7 @@ class Run:
 
     def __init__(self, settings: Settings, data: Dataset, folder: Path | None = None) -> None:
         _folder.check_local(folder)
-        resolved: Any = settings.resolved(data)
+        resolved: Any = _description.as_begun(settings, [folder] if folder else []).resolved(data)
         self.settings = resolved
         self.data, self.folder, self.mesh = data, folder, _hosts.data_mesh()
         size, parts = self.settings.batch_size, jax.device_count() * settings.accumulate
@@ -105,7 +105,7 @@ class Run:
     def _open(self, stack: contextlib.ExitStack) -> Stored:
         """Claims the folder, and returns its newest checkpoint or else the initial state."""
         self._write(lambda folder: stack.enter_context(_folder.locked(folder, "run.json")))
-        self._write(lambda folder: _description.claim(folder, self.description))
+        self._write(self._claim)
         stored = self.learner.initial(np.uint32(self.settings.seed), *self.data.normalisation())
         stored = place_state(stored, self.mesh) if self.mesh else stored
         if self.folder:
@@ -116,6 +116,10 @@ class Run:
             # The checkpoint is the record. A kill may have come before the log caught up with it.
             self._write(self._catch_up_log, resumes)
         return stored
+
+    def _claim(self, folder: Path) -> None:
+        # The checkpoints' copy must say which format the run began in.
+        self.description = _description.claim(folder, self.description)
 
     def _catch_up_log(self, folder: Path, resumes: bool) -> None:
         has_log = (folder / "metrics.jsonl").exists()

@@ -20,6 +20,9 @@ _OPTIMIZER_DEFAULTS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4},
     "adamw": {"learning_rate": 2e-3, "weight_decay": 0.05},
 }
+_OPTIONS = {"zero_init": True, "drop_downsampling": False, "decay_all": False}
+# Runs of format 1 had no such settings, and behaved like this.
+FORMAT_1_OPTIONS = {"zero_init": False, "drop_downsampling": True, "decay_all": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Settings:
     """Scale kept branches in training (inverted), at inference (original) or never."""
     execution: Execution = "auto"
     """Skip dropped work, or run it and mask it."""
+    zero_init: bool | None = None
+    """Start each branch at zero, so that the network begins as its shortcuts. If None, true."""
+    drop_downsampling: bool | None = None
+    """Gate the resnet's blocks that change shape too. If None, false."""
     norm: Norm | None = None
     """If None, batch for resnet and layer otherwise."""
     dropout: float = 0.0
@@ -59,7 +66,9 @@ class Settings:
     lr_schedule: Literal["cosine", "steps"] = "cosine"
     """A warm-up and cosine decay, or division by ten at a half and at three quarters."""
     weight_decay: float | None = None
-    """On every parameter. If None, 0.0005 for sgd and 0.05 for adamw."""
+    """If None, 0.0005 for sgd and 0.05 for adamw."""
+    decay_all: bool | None = None
+    """Apply weight decay to norms and biases too. If None, false."""
     batch_size: int = 64
     """Examples for each update, over all devices."""
     accumulate: int = 1
@@ -117,17 +126,23 @@ class Settings:
             "model": model,
             "epochs": 20 if len(data.train) <= 10_000 else 5,
             "augment": "shift-flip" if data.is_cifar else "none",
+            **_OPTIONS,
             **_MODEL_DEFAULTS[model],
             **_OPTIMIZER_DEFAULTS[self.optimizer or _MODEL_DEFAULTS[model]["optimizer"]],
         }
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if not is_image and (model != "mlp" or self.augment == "shift-flip"):
             needy = "--augment shift-flip" if model == "mlp" else f"--model {model}"
             raise ValueError(
                 f"{needy} needs images, but {self.data} has {data.input_shape[0]} flat features. "
                 "Give --image-shape HEIGHT WIDTH [CHANNELS], or use --model mlp."
             )
-        return dataclasses.replace(self, batch_size=min(self.batch_size, len(data.train)), **unset)
+        batch_size = min(self.batch_size, len(data.train))
+        return dataclasses.replace(self.filled(defaults), batch_size=batch_size)
+
+    def filled(self, defaults: dict[str, Any]) -> "Settings":
+        """With `defaults` in place of the settings that are None."""
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)
 
 
 def flag(name: str) -> str:
@@ -141,9 +156,12 @@ RECIPES = {
         model="resnet",
         depth=110,
         scaling="original",
+        zero_init=False,
+        drop_downsampling=True,
         learning_rate=0.1,
         lr_schedule="steps",
         weight_decay=1e-4,
+        decay_all=True,
         batch_size=128,
         epochs=500,
         augment="shift-flip",

@@ -14,7 +14,6 @@ from jaxreg.runs import _description, _folder
 from jaxreg.runs._classifier import Classifier
 from jaxreg.runs._learner import Learner
 from jaxreg.runs._progress import Progress
-from jaxreg.runs._settings import Settings
 from jaxreg.training import Checkpoints
 
 
@@ -24,7 +23,7 @@ class Trained:
     def __init__(self, folder: Path) -> None:
         _folder.check_local(folder)
         self.description = stored = _description.read(folder)
-        self.settings = Settings(**stored["settings"])
+        self.settings = _description.settings_of(stored)
         self.learner = Learner(self.settings, stored["input_shape"], stored["classes"], 1, None)
         features = jnp.zeros(stored["input_shape"][-1])
         like = jax.eval_shape(self.learner.initial, jnp.uint32(0), features, features)

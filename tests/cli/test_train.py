@@ -10,11 +10,17 @@ from jaxreg.cli import main
 from jaxreg.cli._train import Flags, parse_with_recipe
 from jaxreg.data import load
 from jaxreg.runs import _folder, load_model
-from jaxreg.runs._classifier import build_optimizer
+from jaxreg.runs._classifier import build_model, build_optimizer
+from jaxreg.runs._settings import Settings
 from tests.cli.common import TINY, jaxreg, metrics
 from tests.helpers import ROOT, assert_close
 
 FIXTURE = ROOT / "tests/fixtures/run-format-1"
+OLD_OPTIONS = (False, True, True)
+
+
+def options(settings):
+    return tuple(settings[name] for name in ("zero_init", "drop_downsampling", "decay_all"))
 
 
 def test_trains_reports_and_reloads(tmp_path, capsys):
@@ -52,7 +58,7 @@ def test_trains_reports_and_reloads(tmp_path, capsys):
     assert "--rate was 0.5, now 0.2" in jaxreg(capsys, *command, "--rate", 0.2, status=1)
     with _folder.locked(out, "run.json"):
         assert "in use" in jaxreg(capsys, *command, status=1)
-    (out / "run.json").write_text('{"format": 2}')
+    (out / "run.json").write_text('{"format": 3}')
     assert "newer" in jaxreg(capsys, *command, status=1)
     assert metrics(out) == lines
 
@@ -87,6 +93,7 @@ def test_the_recipe_is_the_papers():
         "huang",
         0.5,
     )
+    assert options(vars(settings)) == OLD_OPTIONS
     optimizer, sizes = build_optimizer(settings, 4), []
     state = optimizer.init(1.0)
     for _ in range(4):
@@ -138,6 +145,7 @@ def test_a_non_finite_loss_keeps_the_last_checkpoint(tmp_path, capsys):
         ("train --rate 2", "--rate"),
         ("train --rate x", "--rate"),
         ("train --mode sample", "sample"),
+        ("train --zero-init maybe", "not true or false"),
         ("train --bogus", "--bogus"),
         ("train --epochs 0", "--epochs"),
         ("train --depth 9", "6n+2"),
@@ -170,3 +178,44 @@ def test_format_1_loads_and_resumes(tmp_path, capsys):
     assert_close(scores["val_loss"], recorded[-1]["val_loss"], 1e-4)
     assert "Resuming" in jaxreg(capsys, "train", *TINY, "--epochs", 3, "--out", run)
     assert len(recorded) < len(metrics(run)) == 3 and metrics(run)[: len(recorded)] == recorded
+    # It goes on as it began, also from a new checkpoint's copy of run.json.
+    assert options(json.loads((run / "summary.json").read_text())["settings"]) == OLD_OPTIONS
+    (run / "run.json").write_text("")
+    command = ["train", *TINY, "--epochs", 3, "--out", run]
+    assert "Resuming" in jaxreg(capsys, *command)
+    assert "--zero-init was False" in jaxreg(capsys, *command, "--zero-init", "true", status=1)
+
+
+def test_an_old_comparison_trains_its_missing_seeds_as_it_began(tmp_path, capsys, monkeypatch):
+    seen = []
+
+    def execute(run, *args):
+        seen.append(options(vars(run.settings)))
+        run.folder.mkdir(parents=True)
+        raise FloatingPointError("The loss is nan.")
+
+    monkeypatch.setattr("jaxreg.cli._compare.execute", execute)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    shutil.copytree(FIXTURE, tmp_path / "old/rate-0.5/seed-0")
+    (tmp_path / "old/variants.json").write_text("{}")
+    flags = [*TINY, "--seeds", 2, "--variants", "rate=0", "decay-all=FALSE zero_init=false"]
+    for folder in ("old", "new"):
+        jaxreg(capsys, "compare", *flags, "--out", tmp_path / folder)
+    assert set(seen[:4]) == {OLD_OPTIONS, (False, True, False)}
+    assert set(seen[4:]) == {(True, False, False), (False, False, False)}
+
+
+def test_new_runs_start_at_zero_keep_downsampling_and_spare_biases():
+    settings = Settings(depth=8, width=2, lr_schedule="steps").resolved(load("digits"))
+    network = jax.jit(lambda key: build_model(settings, (8, 8, 1), (0, 1), key))(
+        jax.random.key(0, impl="unsafe_rbg")
+    ).network
+    assert network.rates[1:] == (0, 0) and not network.stacks[0].blocks.second.norm.scale[...].any()
+    params, optimizer = (
+        {"kernel": np.ones((2, 2)), "bias": np.ones((2, 2))},
+        build_optimizer(settings, 4),
+    )
+    updates, _ = optimizer.update(
+        jax.tree.map(np.zeros_like, params), optimizer.init(params), params
+    )
+    assert updates["kernel"].all() and not updates["bias"].any()
