@@ -117,16 +117,16 @@ class Peer:
         grads = torch.autograd.grad(loss, jax.tree.leaves(self.weights), allow_unused=True)
         return loss.item(), sum(g.square().sum().item() for g in grads if g is not None) ** 0.5
 
-    def contender(self, learning_rate: float) -> Contender:
+    def contender(self, learning_rate: float, draw: Callable[[], Any] | None = None) -> Contender:
+        """With the style "if", `draw()` gives each step's gates. By default they are independent."""
         optimizer = torch.optim.SGD(jax.tree.leaves(self.weights), learning_rate, 0.9, foreach=True)
         loss = torch.compile(self._loss) if self.style == "compiled" else self._loss
         random = np.random.default_rng(0)
+        draw = draw or (lambda: random.random(len(self.rates)) >= self.rates)
 
         def run() -> None:
             optimizer.zero_grad()
-            loss(
-                random.random(len(self.rates)) >= self.rates if self.style == "if" else None
-            ).backward()
+            loss(draw() if self.style == "if" else None).backward()
             finish(optimizer.step())
 
         run()

@@ -1,10 +1,14 @@
 """Races jaxreg against Flax and, if it is installed, PyTorch."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
+import jaxreg
 from benchmarks import _timing
 from benchmarks._break_even import break_even
 from benchmarks._networks import LEARNING_RATE, Workload
@@ -77,6 +81,33 @@ def transformer(options: Any) -> dict[str, Any]:
     return _timing.measure(title, contenders, "Flax", options.rounds, also=_ALSO)
 
 
+def fixed_depth(options: Any) -> dict[str, Any]:
+    """Three quarters of the layers. PyTorch draws them as we do, so its work is steady too."""
+    results = {}
+    for name, size, quick in (("resnet", (110, 32), (8, 4)), ("transformer", (12, 64), (4, 4))):
+        workload = Workload(name, *(quick if options.quick else size))
+        contenders = {
+            "jaxreg masked": workload.jaxreg(execution="mask", **_QUARTER),
+            "jaxreg fixed depth": workload.jaxreg(mode="fixed-depth", **_QUARTER),
+        }
+        if _timing.has_torch():
+            draw = _fixed_depth_gates(workload.abstract_model(**_QUARTER))
+            peer = workload.torch("if", **_QUARTER)
+            contenders["PyTorch if"] = peer.contender(LEARNING_RATE, draw)
+        title = f"{name} of depth {workload.depth}, batch {len(workload.batch[1])}, uniform 0.25"
+        results[name] = _timing.measure(
+            title, contenders, "jaxreg masked", options.rounds, also=["PyTorch if"]
+        )
+    return results
+
+
+def _fixed_depth_gates(model: Any) -> Callable[[], np.ndarray]:
+    """Drawn ahead, so that no time of JAX's counts against PyTorch."""
+    rates, keys = model.rates[:: model.gates_per_layer], jax.random.split(jax.random.key(0), 100)
+    layers = jax.vmap(lambda key: jaxreg.sample_layers(key, rates))(keys)
+    return itertools.cycle(np.repeat(np.asarray(layers), model.gates_per_layer, 1)).__next__
+
+
 def compile_time(options: Any) -> dict[str, Any]:
     """The transformer at any depth. Row skip with a scanned rate compiles the most capacities."""
     depths = (2, 4) if options.quick else (12, 120, 1200)
@@ -109,6 +140,7 @@ if __name__ == "__main__":
         {
             "break-even": break_even,
             "transformer": transformer,
+            "fixed-depth": fixed_depth,
             "compile": compile_time,
             "resnet": resnet,
         },

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jaxreg._xla import backend
 
-_TARGETS = ("norm", "norm_grad", "dropout", "conv", "conv_input_grad", "conv_weight_grad")
+_TARGETS = ("norm", "norm_grad", "dropout", "conv", "conv_input_grad", "conv_weight_grad", "dense")
 FLOATS = (np.dtype(np.float32), np.dtype(jax.numpy.bfloat16))
 
 

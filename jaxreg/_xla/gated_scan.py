@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from jaxreg._xla import backend
+from jaxreg._xla.stand_in import split_as
 
 # Its operands are the gates, then the constants, the carry and the scanned arrays. `sizes` holds
 # the numbers of constants and of carried arrays.
@@ -156,15 +156,6 @@ def _batch(args: Any, axes: Any, **params: Any) -> Any:
     return out, [0] * len(out)
 
 
-def _split_by_policy(policy: Any, unknown: Any, in_backward: Any, eqn: core.JaxprEqn) -> Any:
-    """A caller's `jax.checkpoint` sees the plain scan, so that its policy reaches every step."""
-    with eqn.ctx.manager:
-        plain = jax.make_jaxpr(functools.partial(_plain, **eqn.params))
-        params = {"call_jaxpr": plain(*(var.aval for var in eqn.invars))}
-    call = eqn.replace(primitive=closed_call_p, params=params)
-    return pe.partial_eval_jaxpr_custom_rules[closed_call_p](policy, unknown, in_backward, call)
-
-
 def _types(gates: Any, *args: Any, body: Any, sizes: Any, reverse: bool) -> list[Any]:
     ys = body.out_avals[sizes[1] :]
     stacked = (jax.core.ShapedArray((*gates.shape, *y.shape), y.dtype) for y in ys)
@@ -193,4 +184,5 @@ _scan_p.def_abstract_eval(_types)
 ad.primitive_jvps[_scan_p] = _jvp
 ad.primitive_transposes[_scan_p] = _transpose
 batching.primitive_batchers[_scan_p] = _batch
-pe.partial_eval_jaxpr_custom_rules[_scan_p] = _split_by_policy
+# A caller's `jax.checkpoint` sees the plain scan, so that its policy reaches every step.
+pe.partial_eval_jaxpr_custom_rules[_scan_p] = functools.partial(split_as, _plain)

@@ -1,4 +1,4 @@
-"""Spares the weight gradient of a dense layer a needless transpose on CPU.
+"""Spares the weight gradient of a dense layer a needless transpose on CPU, and lets a kernel in.
 
 For `x @ w` with `x` of shape (batch, tokens, features), the weight gradient contracts two axes.
 XLA:CPU then copies the whole cotangent into transposed order, which can take longer than the
@@ -39,7 +39,7 @@ def _swap(eqn: core.JaxprEqn, _: bool) -> list[core.JaxprEqn]:
     if any(mesh.size > 1 or mesh.explicit_axes for mesh in meshes):
         return [eqn]
     benefits = _is_dense_layer(eqn.invars[0].aval, numbers) or _is_weight_gradient(numbers)
-    return [eqn.replace(primitive=_matmul_p) if benefits else eqn]
+    return [eqn.replace(primitive=matmul_p) if benefits else eqn]
 
 
 def _merged(lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, **params: Any) -> Any:
@@ -49,9 +49,9 @@ def _merged(lhs: jax.Array, rhs: jax.Array, *, dimension_numbers: Any, **params:
     return lax.dot_general_p.bind(lhs, rhs, dimension_numbers=(((0,), (0,)), ((), ())), **params)
 
 
-def _swapped(fn: Callable[[], Any]) -> Any:
+def with_fast_matmuls(fn: Callable[[], Any]) -> Any:
     return swap_matmuls(trace(fn))() if is_staging() else fn()
 
 
 swap_matmuls = Rewriter(_swap)
-_matmul_p = stand_in("jaxreg_matmul", lax.dot_general_p, _merged, _swapped, only_tangents=True)
+matmul_p = stand_in("jaxreg_matmul", lax.dot_general_p, _merged, with_fast_matmuls)

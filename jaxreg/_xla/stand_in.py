@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import Recompute
+from jax.ad_checkpoint import Offloadable, Recompute
 from jax.extend import core
+from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
@@ -22,18 +23,13 @@ def stand_in(
     native: core.Primitive,
     rewrite: backend.Form,
     swapped: Callable[[Callable[[], Any]], Any],
-    *,
-    only_tangents: bool = False,
 ) -> core.Primitive:
-    """`swapped(fn)` must be `fn()`, with the stand-in put back wherever it helps.
-
-    With `only_tangents`, differentiation returns the forward pass to the native primitive.
-    """
+    """`swapped(fn)` must be `fn()`, with the stand-in put back wherever it helps."""
     primitive = core.Primitive(name)
 
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         (lhs, rhs), bind = primals, functools.partial(primitive.bind, **params)
-        out = (native if only_tangents else primitive).bind(lhs, rhs, **params)
+        out = bind(lhs, rhs)
         pairs = (tangents[0], rhs), (lhs, tangents[1])
         terms = [bind(*pair) for pair in pairs if ad.Zero not in map(type, pair)]
         return out, functools.reduce(ad.add_tangents, terms)
@@ -62,19 +58,32 @@ def stand_in(
     return primitive
 
 
+def split_as(
+    formula: Callable[..., Any], policy: Any, unknown: Any, in_backward: Any, eqn: core.JaxprEqn
+) -> Any:
+    """What `jax.checkpoint` would do with `formula` in the place of `eqn`."""
+    with eqn.ctx.manager:
+        plain = jax.make_jaxpr(functools.partial(formula, **eqn.params))
+        params = {"call_jaxpr": plain(*(var.aval for var in eqn.invars))}
+    call = eqn.replace(primitive=closed_call_p, params=params)
+    return pe.partial_eval_jaxpr_custom_rules[closed_call_p](policy, unknown, in_backward, call)
+
+
 def _split_by_policy(
     native: core.Primitive, policy: Any, unknown: Any, in_backward: Any, eqn: core.JaxprEqn
 ) -> Any:
     """What `jax.checkpoint` does with any equation, but asking the policy about `native`.
 
     Returns the forward and backward equations, whether the result is linear, whether the backward
-    pass computes it, and the operands to save. A result that the policy would offload is saved.
+    pass computes it, and the operands to save.
     """
     operands = zip(eqn.invars, in_backward, strict=True)
     needed = [var for var, is_there in operands if not is_there and isinstance(var, core.Var)]
     if any(unknown):
         return None, eqn, [True], [True], needed
     choice = policy(native, *(var.aval for var in eqn.invars), **eqn.params)
+    if isinstance(choice, Offloadable):
+        return split_as(native.bind, policy, unknown, in_backward, eqn)
     if choice and choice is not Recompute:
         return eqn, None, [False], [False], []
     return eqn, eqn, [False], [True], needed

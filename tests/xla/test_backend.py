@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.ad_checkpoint import Offloadable
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxreg
@@ -89,8 +90,15 @@ def test_an_accelerator_draws_layers_with_jaxs_own_random_bits(platform):
     assert count("shift_left", got) == count("shift_left", want)
 
 
-def test_a_policy_can_offload_a_branchs_matmuls():
-    policy = POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
+def offload_convolutions(primitive, *_, **__):
+    return primitive is lax.conv_general_dilated_p and Offloadable("device", "pinned_host")
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host"), offload_convolutions],
+)
+def test_a_policy_can_offload_a_branchs_matmuls_and_convolutions(policy):
     ours, theirs = (
         str(jax.make_jaxpr(jax.grad(jax.checkpoint(fn, policy=policy)))(WEIGHTS, X)).count(
             "device_put"

@@ -112,6 +112,14 @@ void conv_weight_grad(const Call& call) {
   convolve(call, call.kernels.conv_weight_grad, call.arg(0), call.result(0), call.arg(1));
 }
 
+void dense(const Call& call) {
+  const bool transposed_a = call.get<bool>("transposed_a");
+  auto a = call.arg(0).dimensions(), c = call.result(0).dimensions();
+  call.kernels.dense(call.pool,
+                     {c[0], a[!transposed_a], c[1], transposed_a, call.get<bool>("transposed_b")},
+                     call.in<float>(0), call.in<float>(1), call.out<float>(0));
+}
+
 // A program may have been compiled on a machine with wider vectors.
 const Kernels& kernels_for([[maybe_unused]] Index isa) {
 #ifdef JAXREG_X86
@@ -125,7 +133,11 @@ template <void (*kRun)(const Call&)>
 ffi::Error handle(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets results,
                   ffi::Dictionary attributes) try {
   const Kernels& kernels = kernels_for(*attributes.get<Index>("isa"));
-  kRun({{run_on_pool, &threads}, kernels, args, results, attributes});
+  kRun({{run_on_pool, &threads, std::max<Index>(1, threads.num_threads())},
+        kernels,
+        args,
+        results,
+        attributes});
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "A jaxreg kernel ran out of memory.");
@@ -145,3 +157,4 @@ HANDLER(dropout);
 HANDLER(conv);
 HANDLER(conv_input_grad);
 HANDLER(conv_weight_grad);
+HANDLER(dense);

@@ -3,6 +3,7 @@
 
 #include "conv_patches.h"
 #include "conv_winograd.h"
+#include "dense.h"
 #include "dropout.h"
 #include "norm_columns.h"
 #include "norm_rows.h"
@@ -39,6 +40,6 @@ void weight_grad(Pool pool, const Conv& c, const float* x, const float* dy, floa
 
 }  // namespace
 
-const Kernels JAXREG_ISA = {norm, norm_grad, dropout, conv, input_grad_patches, weight_grad};
+const Kernels JAXREG_ISA = {norm, norm_grad, dropout, conv, input_grad_patches, weight_grad, dense};
 
 }  // namespace jaxreg

@@ -8,11 +8,12 @@ namespace jaxreg {
 using Index = std::int64_t;
 
 // Runs task(closure, i) for each i below count, on any threads, and returns when all are done.
-// Kernels split their work by shape alone and add partial sums in order, so that neither the
+// Kernels split their sums by shape alone and add the parts in order, so that neither the
 // timing nor the number of threads changes a result.
 struct Pool {
   void (*run)(void* threads, Index count, void (*task)(const void*, Index), const void* closure);
   void* threads;
+  Index size;
 };
 
 // y = relu?(scale * normalised(x) + bias + addend?), for x of shape (samples, positions, channels).
@@ -59,6 +60,12 @@ struct Conv {
   bool winograd;
 };
 
+// c (rows, columns) = a (rows, depth) @ b (depth, columns). Either may be stored transposed.
+struct Dense {
+  Index rows, depth, columns;
+  bool transposed_a, transposed_b;
+};
+
 using ConvKernel = void (*)(Pool, const Conv&, const float*, const float*, float*);
 
 struct Kernels {
@@ -68,6 +75,7 @@ struct Kernels {
   ConvKernel conv;              // x, w -> y
   ConvKernel conv_input_grad;   // dy, w -> dx
   ConvKernel conv_weight_grad;  // x, dy -> dw
+  void (*dense)(Pool, const Dense&, const float* a, const float* b, float* c);
 };
 
 extern const Kernels baseline, avx2, avx512;

@@ -110,7 +110,7 @@ void parallel_ranges(Pool pool, Index size, Index length, F f) {
 constexpr Pool kThisThread{[](void*, Index count, void (*task)(const void*, Index), const void* f) {
                              for (Index i = 0; i < count; ++i) task(f, i);
                            },
-                           nullptr};
+                           nullptr, 1};
 
 // Scratch memory, aligned to a cache line.
 template <class T = float>
