@@ -70,7 +70,7 @@ class Gates:
             return self[::per_layer].stack(stack, x)
         own = dataclasses.replace(self, rates=self.rates.astype(np.float32))
         own = jax.tree.map(lambda array: array.reshape(-1, per_layer, *array.shape[1:]), own)
-        if len(set(self.rates)) == 1:
+        if isinstance(self.rates, np.ndarray) and len(set(self.rates)) == 1:
             # A rate that every branch shares stays static, which lets row skipping pad less.
             own = dataclasses.replace(
                 own, rates=None, options=self.options.copy({"rate": self.rates[0]})

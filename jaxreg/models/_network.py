@@ -17,6 +17,7 @@ from jaxreg._functional.checks import AxisName, Execution, Remat, Scaling, Sched
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg.models._gates import Gates
 from jaxreg.nnx import BatchNorm, LayerNorm, LayerStack
+from jaxreg.nnx._rates import Gated
 
 Norm = Literal["batch", "layer", "none"]
 
@@ -34,13 +35,15 @@ def make_last_linear(inputs: int, outputs: int, zero: bool, dtype: Any, rngs: nn
     return nnx.Linear(inputs, outputs, kernel_init=init, dtype=dtype, rngs=rngs)
 
 
-class GatedNetwork(nnx.Module):
+class GatedNetwork(Gated):
     """A network with `num_gates` gated branches.
 
     `rate` and `schedule` are as in `jaxreg.drop_rates`, and the other arguments as in
     `jaxreg.scan_layers`. `rates` holds the drop rate of each branch, from input to output. With
     `mode="fixed-depth"` each stack draws its own layers, and the branches of a layer share a gate.
     """
+
+    _rate_name = "rates"
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class GatedNetwork(nnx.Module):
         stack_checks.options(mode=mode, scaling=scaling, execution=execution, remat=remat)
         rates = jaxreg.drop_rates(num_gates // gates_per_layer, rate, schedule=schedule)
         self.rates = tuple(np.repeat(rates, gates_per_layer).tolist())
+        self.schedule = schedule
         self.gates_per_layer = gates_per_layer
         self.mode = mode
         self.scaling = scaling
@@ -78,25 +82,50 @@ class GatedNetwork(nnx.Module):
             self.deterministic = deterministic
 
     def __call__(
-        self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
+        self,
+        x: ArrayLike,
+        *,
+        rate: ArrayLike | None = None,
+        gates: ArrayLike | None = None,
+        layers: Sequence[int] | None = None,
     ) -> jax.Array:
         """The logits.
 
+        `rate` takes the place of the constructor's, and may be traced except at fixed depth.
         `gates`, one for each branch, apply as in training in place of a draw. At inference,
         `layers` names the only blocks or transformer layers to run, counted from 0.
         """
-        return self.with_active_depth(x, gates=gates, layers=layers)[0]
+        return self.with_active_depth(x, rate=rate, gates=gates, layers=layers)[0]
 
     def with_active_depth(
-        self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
+        self,
+        x: ArrayLike,
+        *,
+        rate: ArrayLike | None = None,
+        gates: ArrayLike | None = None,
+        layers: Sequence[int] | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The logits, and the number of branches that the average example went through."""
-        x, own = jnp.asarray(x), self._gates(gates, layers)
+        x, own = jnp.asarray(x), self._gates(rate, gates, layers)
         active = self._kept(own, len(x)).mean(dtype=jnp.float32) * len(self.rates)
         return self._forward(x, own).astype(jnp.float32), active
 
-    def _gates(self, chosen: Any, layers: Sequence[int] | None) -> Gates:
-        rates, keys, named, options = np.array(self.rates), None, None, self._options()
+    def _rates_at(self, rate: ArrayLike) -> Any:
+        """The rates that the constructor would make of `rate`."""
+        depth = len(self.rates) // self.gates_per_layer
+        return jaxreg.drop_rates(depth, rate, schedule=self.schedule).repeat(self.gates_per_layer)
+
+    def _set_rates(self, rate: Any, highest: Any) -> None:
+        rates = self._rates_at(rate)
+        if isinstance(rates, np.ndarray):
+            self.rates, self._rescale = tuple(rates.tolist()), None
+        else:
+            self._rescale = lambda _: rates
+
+    def _gates(self, rate: Any, chosen: Any, layers: Sequence[int] | None) -> Gates:
+        rates = self._current_rates() if rate is None else self._rates_at(rate)
+        rates = rates if isinstance(rates, jax.Array) else np.array(rates)
+        keys, named, options = None, None, self._options()
         if layers is not None:
             layer_of = np.arange(len(rates)) // self.gates_per_layer
             indices = stack_checks.layers(
@@ -112,6 +141,11 @@ class GatedNetwork(nnx.Module):
             # Any pattern may be chosen, so every layer needs its step of the scan.
             options["mode"] = stack_checks.layer_mode(self.mode)
         elif not self.deterministic:
+            if self.mode == "fixed-depth" and isinstance(rates, jax.Array):
+                raise TypeError(
+                    "rate is traced, but mode='fixed-depth' needs a concrete one, since it sets "
+                    "the length of the scan. Pass a float, or build the network with mode='batch'."
+                )
             keys = jax.random.split(self.rngs(), len(rates))
         return Gates(keys, rates, chosen, named, FrozenDict(options))
 

@@ -1,12 +1,15 @@
 """The CIFAR ResNet of Huang, Sun, Liu, Sedra and Weinberger (2016)."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
 from jaxreg.models._gates import Gates, add
@@ -108,8 +111,8 @@ class ResNet(GatedNetwork):
         if remainder or n < 1:
             raise ValueError(f"depth={depth} is not 6n+2. Use 8, 14, 20, 32, 56, 110 or the like.")
         super().__init__(3 * n, rngs=rngs, **gating)
-        if not drop_downsampling:
-            self.rates = tuple(0.0 if i in (n, 2 * n) else r for i, r in enumerate(self.rates))
+        self.drop_downsampling = drop_downsampling
+        self.rates = tuple((self._droppable() * self.rates).tolist())
         self.stem = _ConvNorm(in_channels, checks.count("width", width), 1, norm, dtype, rngs)
         # (width, stride, blocks). A block that downsamples has shapes of its own.
         plan = [(width, 1, range(n))]
@@ -125,6 +128,18 @@ class ResNet(GatedNetwork):
         )
         self.head = nnx.Linear(4 * width, num_classes, rngs=rngs)
 
+    def _droppable(self) -> np.ndarray:
+        """1 for each block that may be dropped, and 0 for the others."""
+        n = len(self.rates) // 3
+        return np.where(np.isin(range(3 * n), (n, 2 * n)), float(self.drop_downsampling), 1.0)
+
+    def _rates_at(self, rate: ArrayLike) -> Any:
+        return super()._rates_at(rate) * self._droppable()
+
+    def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:
+        alone = (i for i, part in enumerate(self.stacks) if isinstance(part, _Block))
+        return {("stacks", i): False for i in alone}
+
     def _by_stack(self, gates: Gates) -> list[Gates]:
         lengths = (part.length if isinstance(part, LayerStack) else 1 for part in self.stacks)
         edges = itertools.accumulate(lengths, initial=0)
@@ -136,5 +151,7 @@ class ResNet(GatedNetwork):
             if isinstance(part, LayerStack):
                 x = own.stack(part, x)
             else:
+                if not self.drop_downsampling and isinstance(own.rates, jax.Array):
+                    own = dataclasses.replace(own, rates=np.zeros(1))  # Static, so no conditional.
                 x = nnx.relu(own[0].branch(_Block.branch, part, x, shortcut=_pool_and_pad))
         return self.head(x.mean((1, 2)))

@@ -105,6 +105,9 @@ class Transformer(GatedNetwork):
         self.norm = make_norm(norm, width, dtype, rngs)
         self.head = nnx.Linear(width, num_classes, rngs=rngs)
 
+    def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:
+        return {("stack", "blocks", name): True for name in ("attention", "feed_forward")}
+
     def _forward(self, x: jax.Array, gates: Gates) -> jax.Array:
         x = self.embed(x)
         x = x.reshape(len(x), -1, x.shape[-1]) + self.positions[...].astype(x.dtype)

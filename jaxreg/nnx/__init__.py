@@ -4,6 +4,7 @@ from jaxreg.nnx._dropout import Dropout
 from jaxreg.nnx._gates import DropPath, LayerDrop, Residual
 from jaxreg.nnx._in_place import layer_drop, residual
 from jaxreg.nnx._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxreg.nnx._rates import with_rate
 from jaxreg.nnx._regularisers import DropBlock, DropTokens, LayerScale
 from jaxreg.nnx._stack import LayerStack
 
@@ -22,4 +23,5 @@ __all__ = [
     "Residual",
     "layer_drop",
     "residual",
+    "with_rate",
 ]

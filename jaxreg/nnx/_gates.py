@@ -19,6 +19,7 @@ from jaxreg._functional.streams import Stream
 from jaxreg._xla.remat import Remat
 from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes, stream
 from jaxreg.nnx._in_place import run
+from jaxreg.nnx._rates import Gated
 
 
 def _warn_if_hiding_a_module(*parts: Any) -> None:
@@ -35,7 +36,7 @@ def _warn_if_hiding_a_module(*parts: Any) -> None:
             )
 
 
-class _Gate(nnx.Module):
+class _Gate(Gated):
     def __init__(
         self,
         rate: ArrayLike,
@@ -69,7 +70,7 @@ class _Gate(nnx.Module):
     def _draw(self, deterministic: Any, rate: Any, gate: Any, rngs: Rngs) -> tuple[Any, Any]:
         """This call's key, and the keywords that every gated function takes."""
         deterministic = resolve_flag(self, "deterministic", deterministic)
-        rate = checks.fraction("rate", self.rate if rate is None else rate)
+        rate = checks.fraction("rate", self._current_rates() if rate is None else rate)
         key = None if deterministic or gate is not None else next_key(self, rngs)
         return key, {
             "rate": rate,
@@ -171,6 +172,9 @@ class Residual(_Wrapper):
     def _wrapped(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         return self.branch, {"shortcut": self.shortcut}
 
+    def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:
+        return {("branch",): False}
+
 
 class LayerDrop(_Wrapper):
     """`layer(x)` if kept and `x` if dropped, as `jaxreg.layer_drop`. Call it as `Residual`."""
@@ -198,6 +202,9 @@ class LayerDrop(_Wrapper):
 
     def _wrapped(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         return self.layer, {"replace": True}
+
+    def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:
+        return {("layer",): False}
 
 
 class DropPath(_Gate):

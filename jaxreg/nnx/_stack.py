@@ -19,9 +19,10 @@ from jaxreg._xla.remat import Remat
 from jaxreg._xla.tracing import is_traced
 from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes, stream
 from jaxreg.nnx._in_place import _changed
+from jaxreg.nnx._rates import Gated
 
 
-class LayerStack(nnx.Module):
+class LayerStack(Gated):
     """`x = layer_i(x, scale_i) if gate_i else x`, scanned as in `jaxreg.scan_layers`.
 
     A dropped layer keeps its batch statistics, RNG counters and cache, and sows zeros.
@@ -50,6 +51,8 @@ class LayerStack(nnx.Module):
       >>> float(stack(10.0, deterministic=True, layers=[1]))
       14.0
     """
+
+    _rate_name = "rates"
 
     def __init__(
         self,
@@ -114,7 +117,7 @@ class LayerStack(nnx.Module):
         signature names them, and each layer then gets streams of its own.
         """
         stack = Stack(
-            rates=checked_rates(self.rates if rates is None else rates, self.length),
+            rates=checked_rates(self._current_rates() if rates is None else rates, self.length),
             mode=self.mode,
             deterministic=resolve_flag(self, "deterministic", deterministic),
             scaling=self.scaling,
@@ -146,6 +149,9 @@ class LayerStack(nnx.Module):
         out, after = stack(key, layer, {"blocks": state, "keys": keys}, x, args, kwargs | named)
         nnx.update(self.blocks, _changed(state, after["blocks"]))
         return out
+
+    def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:
+        return {("blocks",): True}
 
 
 def _stacked(blocks: Any) -> tuple[Any, int | None]:

@@ -9,7 +9,7 @@ from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxreg.training import _sowing
-from jaxreg.training._step import LossFn, Objective, with_metrics
+from jaxreg.training._step import LossFn, Objective, asking_like, with_metrics
 
 _serial = itertools.count()
 
@@ -24,8 +24,9 @@ def from_linen(
     """Returns `(loss_fn, params, model_state)` for a Linen model and its `variables`.
 
     `objective(model, batch)` gets the bound model, and returns the loss, or the loss and a dict of
-    metrics. It sees only what is sown in its own step. `model_state` holds the collections other
-    than `"params"`, less `"intermediates"`. Each step seeds `rng_streams` from its own key.
+    metrics; `objective(model, batch, step)` also gets the step's number. It sees only what is sown
+    in its own step. `model_state` holds the collections other than `"params"`, less
+    `"intermediates"`. Each step seeds `rng_streams` from its own key.
     """
     model_state = {k: v for k, v in variables.items() if k not in ("params", "intermediates")}
     # `linen.jit` shares a trace between modules, so a sown value is known by these and not by path.
@@ -40,7 +41,7 @@ def from_linen(
     def sown_among(paths: _sowing.Flat) -> set[Any]:
         return {path for path in paths if any((path[0], name) in sown_names for name in path[1:])}
 
-    def loss_fn(params: Any, model_state: Any, key: jax.Array, batch: Any) -> Any:
+    def loss_fn(params: Any, model_state: Any, key: jax.Array, batch: Any, **step: Any) -> Any:
         stored, sown = flatten_dict(model_state), set[Any]()
 
         def mutable(mode: str) -> Any:
@@ -59,7 +60,7 @@ def from_linen(
                             name: jax.random.fold_in(key, i) for i, name in enumerate(rng_streams)
                         },
                         mutable=mutable(mode),
-                        method=lambda bound: objective(bound, batch),
+                        method=lambda bound: objective(bound, batch, **step),
                     )
             finally:
                 sown.update(sown_among(stored))
@@ -70,7 +71,7 @@ def from_linen(
         loss, metrics = with_metrics(result)
         return loss, (_nested(values, model_state), metrics)
 
-    return loss_fn, variables["params"], model_state
+    return asking_like(objective, loss_fn), variables["params"], model_state
 
 
 def _nested(values: _sowing.Flat, like: Any, path: tuple[str, ...] = ()) -> Any:

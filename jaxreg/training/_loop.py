@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._functional import checks
@@ -36,18 +37,27 @@ def train(
     state: TrainState,
     batches: Iterable[Any],
     on_step: Callable[[int, dict[str, Any]], Any] | None = None,
+    *,
+    on_state: Callable[[int, TrainState], Any] | None = None,
+    every: int = 1,
 ) -> TrainState:
     """Takes one step for each batch, and returns the last state.
 
     `on_step(number, metrics)` is called for every step, counting from 1, with NumPy values.
 
+    `on_state(number, state)` is called after each step whose number is a multiple of `every`, to
+    evaluate, save or average. It gets a copy that it may keep. The loop waits for it: that step's
+    loss has been checked and reported, and the next batch is not yet drawn.
+
     Raises:
       FloatingPointError: If a loss is not finite. The message names the step.
     """
-    numbers = itertools.count(int(state.step) + 1)
+    every = checks.count("every", every)
+    if every > 1 and on_state is None:
+        raise ValueError(f"every={every} spaces the calls of on_state, which is None. Pass one.")
 
-    def report(metrics: Any) -> None:
-        number, metrics = next(numbers), jax.device_get(metrics)
+    def report(number: int, metrics: Any) -> None:
+        metrics = jax.device_get(metrics)
         if not np.isfinite(metrics["loss"]):
             raise FloatingPointError(f"The loss is {metrics['loss']} at step {number}.")
         if on_step is not None:
@@ -55,11 +65,20 @@ def train(
 
     # Metrics are read one step late, so that the device never waits for the host.
     pending = None
-    for batch in batches:
+    for number, batch in enumerate(batches, int(state.step) + 1):
         state, metrics = step(state, batch)
         if pending is not None:
-            report(pending)
-        pending = metrics
+            report(*pending)
+        pending = number, metrics
+        if on_state is not None and number % every == 0:
+            report(*pending)
+            pending = None
+            on_state(number, _copy(state))  # The next step deletes the state that it is given.
     if pending is not None:
-        report(pending)
+        report(*pending)
     return state
+
+
+@jax.jit
+def _copy(state: TrainState) -> TrainState:
+    return jax.tree.map(jnp.copy, state)

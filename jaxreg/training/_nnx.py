@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxreg._functional.keys import reseeded
 from jaxreg.training import _sowing
-from jaxreg.training._step import LossFn, Objective, with_metrics
+from jaxreg.training._step import LossFn, Objective, asking_like, with_metrics
 
 # The names that each class of module has sown. Under a transform only the class tells a module,
 # and an `nnx.jit` that reuses an earlier trace does not call `sow` again.
@@ -21,22 +21,23 @@ def from_nnx(
 ) -> tuple[LossFn, Any, Any]:
     """Returns `(loss_fn, params, model_state)` for an NNX model, in its present mode.
 
-    `objective(model, batch)` returns the loss, or the loss and a dict of metrics. It sees only what
-    is sown in its own step. `trainable` is the NNX filter of the variables to train. Each step
-    seeds the model's RNG streams from its own key.
-    `nnx.update(model, state.params, state.model_state)` copies the result back.
+    `objective(model, batch)` returns the loss, or the loss and a dict of metrics, and
+    `objective(model, batch, step)` also gets the step's number. It sees only what is sown in its
+    own step. `trainable` is the NNX filter of the variables to train. Each step seeds the model's
+    RNG streams from its own key. `nnx.update(model, state.params, state.model_state)` copies the
+    result back.
     """
     graphdef, state = nnx.graphdef(model), nnx.state(nnx.clone(model))
     params, rngs, model_state = nnx.split_state(state, trainable, nnx.RngState, ...)
     rngs = jax.eval_shape(lambda state: state, rngs)
 
-    def loss_fn(params: Any, model_state: Any, key: jax.Array, batch: Any) -> Any:
+    def loss_fn(params: Any, model_state: Any, key: jax.Array, batch: Any, **step: Any) -> Any:
         variables, sown = dict(nnx.to_flat_state(model_state)), set[Any]()
         stored = {path: _raw(variable) for path, variable in variables.items()}
 
         def run(left_out: set[Any], mode: str) -> tuple[Any, _sowing.Flat]:
             model = nnx.merge(graphdef, params, reseeded(rngs, key), model_state, copy=True)
-            result, after = _run(model, lambda: objective(model, batch), left_out, sown)
+            result, after = _run(model, lambda: objective(model, batch, **step), left_out, sown)
             # New variables are left out, so that the state keeps its structure.
             return result, {path: _raw(after[path]) for path in stored if path in after}
 
@@ -45,7 +46,7 @@ def from_nnx(
         kept = {path: _holding(variables[path], value) for path, value in values.items()}
         return loss, (nnx.from_flat_state(kept), metrics)
 
-    return loss_fn, params, model_state
+    return asking_like(objective, loss_fn), params, model_state
 
 
 def _run(model: nnx.Module, call: Callable[[], Any], left_out: set[Any], sown: set[Any]) -> Any:

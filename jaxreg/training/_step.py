@@ -1,5 +1,7 @@
 """The training step."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,10 +15,29 @@ from jaxreg._functional import checks
 from jaxreg._xla.convolution import with_fast_convolutions
 from jaxreg.training._sharding import ShardedStep
 
-# loss_fn(params, model_state, key, batch) -> (loss, (model_state, metrics))
-LossFn = Callable[[Any, Any, jax.Array, Any], tuple[jax.Array, tuple[Any, Any]]]
-# objective(model, batch) -> loss, or (loss, metrics)
-Objective = Callable[[Any, Any], Any]
+# loss_fn(params, model_state, key, batch[, step]) -> (loss, (model_state, metrics))
+LossFn = Callable[..., tuple[jax.Array, tuple[Any, Any]]]
+# objective(model, batch[, step]) -> loss, or (loss, metrics)
+Objective = Callable[..., Any]
+
+
+def needs_step(fn: Callable[..., Any], num_args: int) -> bool:
+    """Whether `fn` requires a `step` after that many arguments. One with a default is its own."""
+    parameters = inspect.signature(fn).parameters
+    step = parameters.get("step")
+    if step is None or step.default is not step.empty:
+        return False
+    is_last = step.kind is step.POSITIONAL_OR_KEYWORD and "step" in list(parameters)[num_args:]
+    return is_last or step.kind is step.KEYWORD_ONLY
+
+
+def asking_like(objective: Objective, loss_fn: LossFn) -> LossFn:
+    """A `loss_fn` that passes its keywords on, made to require `step` if `objective` does."""
+
+    def with_step(params: Any, model_state: Any, key: jax.Array, batch: Any, step: Any) -> Any:
+        return loss_fn(params, model_state, key, batch, step=step)
+
+    return with_step if needs_step(objective, 2) else loss_fn
 
 
 def with_metrics(result: Any) -> tuple[Any, Any]:
@@ -59,7 +80,9 @@ def make_train_step(
 
     Args:
       loss_fn: `loss_fn(params, model_state, key, batch) -> (loss, (model_state, metrics))`, where
-        `metrics` is a dict. The step adds `"loss"` to it.
+        `metrics` is a dict. The step adds `"loss"` to it. If the function has one more parameter,
+        called `step` and with no default, it gets the number of steps taken so far. That is a
+        traced integer from 0, as an Optax schedule takes it.
       optimizer: Any Optax optimiser.
       mesh: Devices to train on. The step splits each batch between them, keeps the shardings of
         arrays that are already on the mesh, and replicates the rest. On several hosts, give each
@@ -70,14 +93,16 @@ def make_train_step(
     """
     accumulate = checks.count("accumulate", accumulate)
     update = optax.with_extra_args_support(optimizer).update
+    pass_step = needs_step(loss_fn, 4)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         key = jax.random.fold_in(state.key, state.step)
+        loss = functools.partial(loss_fn, step=state.step) if pass_step else loss_fn
 
         def evaluate(params: Any) -> tuple[Any, Any, Any]:
             if accumulate == 1:
-                return _gradient(loss_fn, params, state.model_state, key, batch)
-            return _mean_gradient(loss_fn, params, state.model_state, key, batch, accumulate)
+                return _gradient(loss, params, state.model_state, key, batch)
+            return _mean_gradient(loss, params, state.model_state, key, batch, accumulate)
 
         grads, model_state, metrics = evaluate(state.params)
         # Line searches and plateau schedules read these; other optimisers ignore them.

@@ -1,9 +1,9 @@
 import jax
-import numpy as np
 import pytest
 from flax import nnx
 
 from jaxreg.models import ResidualMLP, ResNet, Transformer
+from jaxreg.nnx import with_rate
 from tests.helpers import KEY, assert_close, normal
 
 X = normal(4, 8, 8, 2)
@@ -16,11 +16,12 @@ def rngs():
 def test_branches_start_at_zero():
     @jax.jit
     def run():
-        mlp = ResidualMLP(128, 3, depth=2, width=4, zero_init=True, rngs=rngs())
+        mlp = ResidualMLP(128, 3, depth=1, width=4, zero_init=True, rngs=rngs())
         vit = Transformer((8, 8, 2), 3, depth=1, width=3, zero_init=True, rngs=rngs())
-        return [[m(X, gates=np.full(2, on)) for m in (mlp, vit)] for on in (True, False)]
+        layer = vit.stack.blocks
+        return mlp.stack.blocks.down, layer.attention.out, layer.feed_forward.down
 
-    assert_close(*run())
+    assert not any(last.kernel[...].any() or last.bias[...].any() for last in run())
 
 
 @pytest.mark.parametrize("norm", ["batch", "none"])
@@ -49,3 +50,36 @@ def test_downsampling_blocks_that_are_never_dropped_have_no_conditional(mode):
         return model(X)
 
     assert "cond[" not in str(jax.make_jaxpr(run)())
+
+
+BUILDERS = {
+    "mlp": lambda **k: ResidualMLP(128, 3, depth=3, width=2, scaling="original", **k),
+    "resnet": lambda **k: ResNet(2, 3, depth=14, width=2, drop_downsampling=False, **k),
+    "transformer": lambda **k: Transformer((8, 8, 2), 3, depth=2, width=3, mode="row", **k),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["mlp", *(pytest.param(name, marks=pytest.mark.slow) for name in list(BUILDERS)[1:])]
+)
+def test_a_rate_at_the_call_acts_as_the_constructors(name):
+    @jax.jit
+    def run(rate):
+        model = BUILDERS[name](rate=0.0, schedule="efficientnet", rngs=rngs())
+        built = BUILDERS[name](rate=0.75, schedule="efficientnet", rngs=rngs())
+        assert with_rate(model, 0.75).rates == built.rates
+        view = with_rate(nnx.clone(model), rate)
+        return model.with_active_depth(X, rate=rate), view(X), built.with_active_depth(X)
+
+    called, viewed, built = run(0.75)
+    assert_close((called, viewed), (built, built[0]), 1e-4)
+
+
+def test_a_traced_rate_spares_downsampling_blocks_and_is_refused_at_fixed_depth():
+    def run(rate, mode):
+        options = {"mode": mode, "execution": "skip", "drop_downsampling": False}
+        return ResNet(2, 3, depth=8, width=2, norm="none", rngs=rngs(), **options)(X, rate=rate)
+
+    assert str(jax.make_jaxpr(run, static_argnums=1)(0.5, "row")).count("cond[") == 1
+    with pytest.raises(TypeError, match="rate is traced"):
+        jax.make_jaxpr(run, static_argnums=1)(0.5, "fixed-depth")

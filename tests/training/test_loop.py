@@ -28,3 +28,26 @@ def test_every_step_is_reported_and_a_bad_loss_names_its_step():
     assert seen == [(1, 5), (2, 6)]
     with pytest.raises(FloatingPointError, match="inf at step 4"):
         train(step, state, [1.0, jnp.inf, 1.0])
+
+
+def test_a_hook_sees_the_state_after_its_loss_is_checked_and_before_the_next_batch():
+    optimizer, events, states = optax.sgd(1.0), [], []
+    step = make_train_step(lambda w, state, key, x: (w * x, (state, {})), optimizer)
+
+    def batches():
+        for number, x in enumerate([1.0, 2.0, 3.0, 4.0, jnp.inf], 2):
+            events.append(f"batch {number}")
+            yield x
+
+    def on_state(number, state):
+        events.append(f"state {number}")
+        states.append(state)
+
+    start = init_state(KEY, 1.0, optimizer)._replace(step=jnp.int32(1))
+    with pytest.raises(FloatingPointError, match="step 6"):
+        train(step, start, batches(), lambda n, _: events.append(n), on_state=on_state, every=2)
+    assert events[:3] == ["batch 2", 2, "state 2"]
+    assert events[3:] == ["batch 3", "batch 4", 3, 4, "state 4", "batch 5", "batch 6", 5]
+    assert [(state.step, state.params) for state in states] == [(2, 0), (4, -5)]
+    with pytest.raises(ValueError, match="every=2"):
+        train(step, states[0], [], print, every=2)

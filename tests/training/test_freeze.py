@@ -1,0 +1,142 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import jaxreg
+import jaxreg.linen
+from jaxreg.models import ResNet, Transformer
+from jaxreg.nnx import LayerDrop, Residual
+from jaxreg.training import decay_mask, freeze_dropped
+from tests.helpers import KEY, assert_close, normal
+
+ADAMW = optax.adamw(0.01, weight_decay=0.1)
+
+
+def sgd(nesterov=False):
+    return optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9, nesterov))
+
+
+def stack(blocks):
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks)
+
+
+def test_it_matches_pytorch_step_for_step_with_zero_scales_and_dead_units(pytorch):
+    start = {name: pytorch[name] for name in ("w", "b", "scale")}
+
+    def layer(p, x, _):
+        return x + p["scale"] * jax.nn.relu(x @ p["w"] + p["b"])
+
+    def history(optimizer, params, stacked=lambda params: params):
+        def loss(params, gates):
+            options = {"rates": 0.5, "mode": "batch", "deterministic": False, "gates": gates}
+            y = jaxreg.scan_layers(None, layer, stacked(params), pytorch["x"], **options)
+            return (y**2).mean()
+
+        def step(carry, gates):
+            updates, state = optimizer.update(jax.grad(loss)(carry[0], gates), *carry[::-1])
+            params = optax.apply_updates(carry[0], updates)
+            return (params, state), stacked(params)
+
+        return jax.lax.scan(step, (params, optimizer.init(params)), pytorch["gates"])[1]
+
+    def peer(name):
+        return {key: pytorch[f"{name}.{key}"] for key in start}
+
+    blocks = [{name: value[i] for name, value in start.items()} for i in range(3)]
+    assert_close(history(freeze_dropped(sgd(), stacks=""), start), peer("sgd"))
+    assert_close(history(freeze_dropped(sgd(True), blocks="*"), blocks, stack), peer("nesterov"))
+    # Adam differs only in its count, which PyTorch keeps for each parameter.
+    assert_close(history(freeze_dropped(ADAMW, stacks=""), start), peer("adamw_one_count"))
+    assert abs(peer("adamw")["scale"] - peer("adamw_one_count")["scale"]).max() > 1e-3
+
+
+def moved(params, used, *model, **paths):
+    """What one step changes, if only the leaves named in `used` have a gradient, in slice 0."""
+
+    def name(path):
+        return jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
+
+    def gradient(path, leaf):
+        grad = np.zeros(leaf.shape, np.float32)
+        grad[0] = name(path) in used
+        return grad
+
+    optimizer = freeze_dropped(sgd(), *model, **paths)
+    ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, np.float32), params)
+    run = jax.jit(lambda grads, params: optimizer.update(grads, optimizer.init(params), params))
+    updates, state = jax.device_get(run(jax.tree.map_with_path(gradient, params), ones))
+    assert_close(jax.tree.map(lambda momentum: -0.1 * momentum, state[1][0].trace), updates)
+    return {
+        name(path): "all" if update.all() else "first"
+        for path, update in jax.tree.leaves_with_path(updates)
+        if update.any()
+    }
+
+
+def under(prefix, changes):
+    return {how for name, how in changes.items() if name.startswith(prefix)}
+
+
+def test_the_blocks_of_an_nnx_model_are_found():
+    def build(rngs):
+        gate = {"rate": 0.5, "mode": "batch"}
+        return nnx.Sequential(
+            Residual(nnx.Linear(2, 2, rngs=rngs), shortcut=nnx.Linear(2, 2, rngs=rngs), **gate),
+            LayerDrop(nnx.Linear(2, 2, rngs=rngs), **gate),
+            Transformer((4, 4, 1), 3, depth=2, width=3, norm="none", rngs=rngs),
+            ResNet(1, 2, depth=8, width=1, norm="none", rngs=rngs),
+        )
+
+    model = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+    used = ["layers/2/stack/blocks/attention/out/bias", "layers/3/stacks/1/second/conv/bias"]
+    changes = moved(nnx.state(model, nnx.Param), used, model)
+    for ungated_or_kept in ("0/shortcut", "2/embed", "2/head", "3/stem", "3/stacks/1/first"):
+        assert under(f"layers/{ungated_or_kept}", changes) == {"all"}
+    assert under("layers/2/stack/blocks/attention/qkv", changes) == {"first"}
+    for dropped in ("0/branch", "1", "2/stack/blocks/feed_forward", "3/stacks/0", "3/stacks/2"):
+        assert not under(f"layers/{dropped}", changes)
+
+
+def test_linen_paths_and_parts_that_share_a_gate():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            for _ in range(2):
+                x = x + linen.Dense(2)(linen.RMSNorm()(x))
+            options = {"rates": 0.5, "mode": "batch", "scaling": "none", "deterministic": True}
+            return jaxreg.linen.LayerStack(linen.Dense(2, name="layers"), 3, **options)(x)
+
+    params = jax.eval_shape(Model().init, KEY, normal(1, 2))["params"]
+    paths = {"blocks": [("Dense_*", "RMSNorm_*")], "stacks": "layers"}
+    assert moved(params, ["RMSNorm_1/scale", "layers/bias"], **paths) == {
+        **dict.fromkeys(["Dense_1/bias", "Dense_1/kernel", "RMSNorm_1/scale"], "all"),
+        **dict.fromkeys(["layers/bias", "layers/kernel"], "first"),
+    }
+
+
+def test_masked_moments_freeze_while_counts_and_namesakes_go_on():
+    params = {"w": np.ones((2, 2)), "block": {"w": np.ones((2, 2)), "b": np.ones(2)}}
+    optimizer = freeze_dropped(optax.masked(optax.scale_by_adam(), decay_mask), blocks="block")
+    update = jax.jit(optimizer.update)
+    first = update(params, optimizer.init(params))[1]
+    second = update(jax.tree.map(np.zeros_like, params), first)[1].inner_state
+    assert_close(second.mu["block"]["w"], first.inner_state.mu["block"]["w"], 0)
+    assert second.count == 2 and (second.mu["w"] < first.inner_state.mu["w"]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs to know the blocks"),
+        ({"blocks": "laye"}, "'laye', which matches no parameter.*layer/w"),
+        ({"stacks": ""}, r"head \(3,\) and layer/w \(2, 3\)"),
+        ({"model": nnx.Sequential()}, "Sequential with none of these"),
+        ({"model": linen.Dense(1)}, "not an NNX module"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        freeze_dropped(ADAMW, **options).init({"layer": {"w": np.ones((2, 3))}, "head": np.ones(3)})
