@@ -118,7 +118,7 @@ class Peer:
         return loss.item(), sum(g.square().sum().item() for g in grads if g is not None) ** 0.5
 
     def contender(self, learning_rate: float, draw: Callable[[], Any] | None = None) -> Contender:
-        """With the style "if", `draw()` gives each step's gates. By default they are independent."""
+        """With the style "if", `draw()` gives each step's gates. By default, independent ones."""
         optimizer = torch.optim.SGD(jax.tree.leaves(self.weights), learning_rate, 0.9, foreach=True)
         loss = torch.compile(self._loss) if self.style == "compiled" else self._loss
         random = np.random.default_rng(0)

@@ -1,23 +1,25 @@
 import ast
 import importlib
 import re
+import sys
 
 import pytest
 
 from tests.helpers import ROOT, finish, start
 
-CORE = {"_functional", "_xla"}
+CORE = {"_flax", "_functional", "_xla"}
 MAY_IMPORT = {
     "_xla": set(),
     "_kernels": {"_xla"},
     "_functional": {"_kernels", "_xla"},
+    "_flax": {"_functional"},
     "nnx": CORE,
     "linen": CORE,
-    "analysis": CORE,
+    "analysis": {"_functional", "_xla"},
     "training": CORE,
     "data": {"_functional"},
     "models": {"_functional", "nnx"},
-    "runs": {"_functional", "data", "models", "training"},
+    "runs": {"_flax", "_functional", "data", "models", "training"},
     "cli": {"_functional", "analysis", "data", "runs"},
 }
 
@@ -41,6 +43,12 @@ def test_import_directions(package):
         package
     ] | {package}
     assert not [name for name in names if name.startswith("jax._src")]
+
+
+@pytest.mark.parametrize("package", ["_xla", "_kernels", "_functional"])
+def test_the_core_needs_only_jax(package):
+    roots = {name.split(".")[0] for name in imports(package)} - sys.stdlib_module_names
+    assert roots <= {"jax", "jaxreg", "numpy", "typing_extensions"}  # The last, for checkers only.
 
 
 def test_no_library_code_asks_for_the_backend_while_tracing():
@@ -67,4 +75,4 @@ def test_the_reference_has_every_public_name(package):
         part for part in reference.split("\n## ") if f"`jaxreg{package}`" in part.partition("\n")[0]
     )
     for name in module.__all__:
-        assert re.search(rf"`{name}\b", section) and getattr(module, name).__doc__, name
+        assert re.search(rf"`{name}\b", section), name

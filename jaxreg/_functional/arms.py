@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._functional import batch_axes, execution, streams
-from jaxreg._functional.checks import Rate
 from jaxreg._functional.gates import where_kept
 from jaxreg._functional.rows import Rows
-from jaxreg._functional.scaling import scale_factor
 from jaxreg._functional.state import Carried
 from jaxreg._functional.streams import Stream
 from jaxreg._xla.tracing import Traced, cast_like
@@ -33,14 +31,12 @@ class Arms:
         x: Stream,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        *,
-        training: bool,
+        if_kept: Callable[[Stream], Stream],
+        if_dropped: Stream,
     ) -> None:
         self.block, self.branch, self.x, self.args, self.kwargs = block, branch, x, args, kwargs
+        self._joined, self.base = if_kept, if_dropped
         self.carried = Carried({"state": state})
-        self.factor: Rate = scale_factor(block.rate, block.scaling, not training)
-        shortcut = block.shortcut(_fresh(x)) if callable(block.shortcut) else block.shortcut
-        self.base = x if shortcut is None else streams.checked("shortcut", shortcut)
 
     def result(self, out: Stream, changes: Any) -> tuple[Any, Any]:
         after = self.carried.after(changes)
@@ -79,9 +75,6 @@ class Arms:
         )
         return out, self.carried.changes(extras)
 
-    def _joined(self, y: Stream) -> Stream:
-        return streams.joined(self.base, y, self.factor, replace=self.block.replace)
-
     def _run_gathered(self, order: Rows, size: int, batch: int) -> tuple[Stream, Any]:
         x = jax.tree.map(lambda leaf: order.gather(leaf, size), self.x)
         args, kwargs = batch_axes.map_arguments(
@@ -105,16 +98,20 @@ class Arms:
     def _run_branch(
         self, x: Stream, args: tuple[Any, ...], kwargs: Mapping[str, Any], rows: int | None = None
     ) -> tuple[Stream, Any]:
-        y, state = self.branch(_fresh(x), *args, **kwargs)
+        y, state = self.branch(streams.fresh(x), *args, **kwargs)
         extras = {"state": state}
         if self.block.has_aux:
             y, extras["aux"] = pair(y, "With has_aux=True the branch", "(y, aux)")
         return streams.branch_output(y, self.base, rows), extras
 
 
-def _fresh(x: Stream) -> Stream:
-    """New containers, so that code which updates a dict in place cannot change the shortcut."""
-    return jax.tree.map(lambda leaf: leaf, x)
+def stateless(branch: Callable[..., Any]) -> Branch:
+    if not callable(branch):
+        raise TypeError(
+            f"branch is a {type(branch).__name__}, but must be a function of x, so that it can "
+            "be skipped. To gate an array that is already computed, use drop_path."
+        )
+    return lambda x, /, *args, **kwargs: (branch(x, *args, **kwargs), None)
 
 
 def pair(value: Any, who: str, expected: str) -> Any:

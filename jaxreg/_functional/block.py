@@ -11,12 +11,13 @@ from jaxreg._functional.arms import Arms, Branch
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._functional.gates import checked_gate, draw_gate
 from jaxreg._functional.row_gates import run_by_rows
+from jaxreg._functional.scaling import scale_factor, scaled
 from jaxreg._functional.shards import agreed_gate, mapped_axes
 from jaxreg._xla.remat import Remat
 from jaxreg._xla.tracing import is_staging
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Block:
     """`shortcut(x) + gate * factor * branch(x)`, or with `replace`, `branch(x) if gate else x`."""
 
@@ -30,7 +31,6 @@ class Block:
     in_axes: Any = None
     axis_name: AxisName = None
     remat: Remat = "auto"
-    _: dataclasses.KW_ONLY
     aux_axes: Any = None
     replace: bool = False
 
@@ -62,7 +62,7 @@ class Block:
         """
         x, is_drawn = streams.checked("x", x), gate is None
         training = not (is_drawn and self.deterministic)
-        arms = Arms(self, branch, state, x, args, kwargs or {}, training=training)
+        arms = self._arms(branch, state, x, args, kwargs, training=training)
         if not training:
             return arms.result(*self._ungated(arms))
         if is_drawn:
@@ -75,6 +75,21 @@ class Block:
             return arms.result(*run_by_rows(arms, gate, is_drawn=is_drawn))
         return arms.result(*self._by_batch(arms, gate))
 
+    def _arms(
+        self, branch: Branch, state: Any, x: Any, args: Any, kwargs: Any, *, training: bool
+    ) -> Arms:
+        """`shortcut(x) + gate * branch(x)`, where the gate is `factor` if kept and 0 if dropped."""
+        shortcut = self.shortcut(streams.fresh(x)) if callable(self.shortcut) else self.shortcut
+        shortcut = x if shortcut is None else streams.checked("shortcut", shortcut)
+        factor = scale_factor(self.rate, self.scaling, not training)
+
+        def if_kept(y: Any) -> Any:
+            if self.replace:
+                return streams.replaced(shortcut, y)
+            return streams.joined(lambda shortcut, y: shortcut + scaled(y, factor), shortcut, y)
+
+        return Arms(self, branch, state, x, args, kwargs or {}, if_kept, if_dropped=shortcut)
+
     def untraced(
         self,
         branch: Branch,
@@ -85,7 +100,7 @@ class Block:
     ) -> tuple[Any, Any]:
         """The block as at inference, with the branch called directly."""
         x = streams.checked("x", x)
-        arms = Arms(self, branch, state, x, args, kwargs or {}, training=False)
+        arms = self._arms(branch, state, x, args, kwargs, training=False)
         return arms.result(*arms.kept())
 
     def _ungated(self, arms: Arms) -> Any:

@@ -28,7 +28,7 @@ def dropout(
     broadcast_dims: Sequence[int] = (),
     axis_name: AxisName = None,
 ) -> jax.Array:
-    """Zeroes each element with probability `rate` (Srivastava et al., 2014).
+    """`keep * x / q`, where each element of `keep` is 1 with probability `q = 1 - rate`.
 
     The mask for a key is the one that Flax's `Dropout` draws.
 
@@ -46,9 +46,14 @@ def dropout(
       An array with the shape and dtype of `x`.
 
     Example:
-      >>> y = dropout(jax.random.key(0), jnp.full(100, 8.0), rate=0.75, deterministic=False)
+      >>> import jax, jax.numpy as jnp, jaxreg
+      >>> y = jaxreg.dropout(jax.random.key(0), jnp.full(100, 8.0), rate=0.75, deterministic=False)
       >>> jnp.unique(y).tolist()
       [0.0, 32.0]
+
+    References:
+      Srivastava et al., 2014. Dropout: A Simple Way to Prevent Neural Networks from Overfitting.
+      https://jmlr.org/papers/v15/srivastava14a.html
     """
     checks.options(scaling=scaling)
     x, checked = checks.array("x", x), checks.fraction("rate", rate)

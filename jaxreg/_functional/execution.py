@@ -4,6 +4,7 @@ An *arm* is the traced computation for one outcome of the gate. It returns the b
 the state that the branch changed.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg._functional.closures import refuse_captured_state
 from jaxreg._kernels.fusion import fuse_norms
 from jaxreg._xla import effects
 from jaxreg._xla.convolution import swap_convolutions
@@ -20,9 +20,14 @@ from jaxreg._xla.matmul import swap_matmuls
 from jaxreg._xla.remat import Remat, checkpointed
 from jaxreg._xla.tracing import Traced, cast_like, is_staging, is_traced
 
+# Contexts that a branch is traced in. A framework adds one to catch state that escapes the gate.
+guards: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+
 
 def trace_arm(fn: Callable[[], Any]) -> Traced:
-    with refuse_captured_state():
+    with contextlib.ExitStack() as stack:
+        for guard in guards:
+            stack.enter_context(guard())
         arm = trace_with_rules(fn)
     return swap_convolutions(swap_matmuls(fuse_norms(arm))) if is_staging() else arm
 

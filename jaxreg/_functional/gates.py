@@ -30,8 +30,12 @@ def sample_gate(key: jax.Array, batch_size: int, *, rate: ArrayLike, mode: Mode)
       Booleans, of shape `()` in batch mode and `(batch_size,)` otherwise.
 
     Example:
-      >>> int(sample_gate(jax.random.key(0), 10, rate=0.7, mode="subset").sum())
+      >>> import jax, jaxreg
+      >>> int(jaxreg.sample_gate(jax.random.key(0), 10, rate=0.7, mode="subset").sum())
       3
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
     checks.choice("mode", mode, Mode)
     key, rate = checks.key(key), checks.fraction("rate", rate)

@@ -1,7 +1,8 @@
 """How the drop rate grows with depth."""
 
-from typing import Any
+from typing import overload
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -10,7 +11,15 @@ from jaxreg._functional import checks
 from jaxreg._functional.checks import Schedule
 
 
-def drop_rates(depth: int, rate: ArrayLike, *, schedule: Schedule = "huang") -> Any:
+@overload
+def drop_rates(depth: int, rate: float, *, schedule: Schedule = ...) -> np.ndarray: ...
+@overload
+def drop_rates(
+    depth: int, rate: ArrayLike, *, schedule: Schedule = ...
+) -> np.ndarray | jax.Array: ...
+def drop_rates(
+    depth: int, rate: ArrayLike, *, schedule: Schedule = "huang"
+) -> np.ndarray | jax.Array:
     """The drop rate of each block `i = 0..L-1` of a stack of `L = depth`.
 
     Args:
@@ -24,8 +33,12 @@ def drop_rates(depth: int, rate: ArrayLike, *, schedule: Schedule = "huang") -> 
       `jit`, unless `rate` is traced.
 
     Example:
-      >>> drop_rates(4, 0.5).tolist()
+      >>> import jaxreg
+      >>> jaxreg.drop_rates(4, 0.5).tolist()
       [0.125, 0.25, 0.375, 0.5]
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
     checks.choice("schedule", schedule, Schedule)
     depth = checks.count("depth", depth, minimum=0)

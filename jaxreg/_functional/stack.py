@@ -122,9 +122,9 @@ class _Call:
         def step(x: Any, scanned: Any) -> Any:
             own, key, rate, gate = scanned
             block = Block(
-                rate if self.rate is None else self.rate,
-                stack_checks.layer_mode(stack.mode),
-                stack.deterministic,
+                rate=rate if self.rate is None else self.rate,
+                mode=stack_checks.layer_mode(stack.mode),
+                deterministic=stack.deterministic,
                 scaling="none",
                 execution=stack.execution,
                 has_aux=stack.has_aux,
@@ -230,8 +230,7 @@ class _Call:
         scale = self._scale(self.rate or 0.0) if own["scale"] is None else own["scale"]
         # Weakly typed, like a Python float, it takes the dtype of whatever it multiplies.
         scale = lax.full_like(1.0, scale)
-        # Fresh containers, so that a layer which updates a dict in place cannot escape the gate.
-        fresh = jax.tree.map(lambda leaf: leaf, (own["state"], x))
+        fresh = streams.fresh((own["state"], x))
         out, state = self.layer(*fresh, scale, *args, **kwargs)
         if not self.stack.has_aux:
             return stack_checks.same_stream(out, x), state

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.hints import Rates
 from jaxreg._xla import threefry
 from jaxreg._xla.tracing import is_traced
 
@@ -15,7 +15,7 @@ from jaxreg._xla.tracing import is_traced
 _ONE = 2**24
 
 
-def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
+def sample_layers(key: jax.Array, rates: Rates) -> jax.Array:
     """Draws the gates that `scan_layers` draws in fixed-depth mode. True means kept.
 
     Layer `i` is kept with probability `1 - rates[i]`, and the number kept is the floor or the
@@ -30,8 +30,12 @@ def sample_layers(key: jax.Array, rates: ArrayLike) -> jax.Array:
       Booleans, with the shape of `rates`.
 
     Example:
-      >>> int(sample_layers(jax.random.key(0), [0.25] * 12).sum())
+      >>> import jax, jaxreg
+      >>> int(jaxreg.sample_layers(jax.random.key(0), [0.25] * 12).sum())
       9
+
+    References:
+      Madow, 1949. On the Theory of Systematic Sampling, II. Annals of Mathematical Statistics 20.
     """
     key, units = checks.key(key), rate_units(checked_rates(rates))
     bits = threefry.bits(key, len(units) + 1)

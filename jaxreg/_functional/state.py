@@ -38,5 +38,15 @@ class Carried:
         return jax.tree.unflatten(self._tree, [leaves[path] for path in self._paths])
 
 
+def same_structure(new: Any, old: Any, who: str) -> Any:
+    structures: Any = jax.tree.structure(new), jax.tree.structure(old)
+    if structures[0] != structures[1]:
+        raise ValueError(
+            f"{who} returns state {structures[0]}, but was given {structures[1]}. "
+            "Return the same structure."
+        )
+    return new
+
+
 def _by_path(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

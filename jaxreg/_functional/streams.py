@@ -1,13 +1,12 @@
 """The stream that passes through a gate: one array, or a pytree of arrays that share the gate."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreg._functional import checks
-from jaxreg._functional.checks import Rate
-from jaxreg._functional.scaling import scaled
 from jaxreg._xla.tracing import varying_axes
 
 Stream = Any  # An array, or a pytree of arrays.
@@ -102,18 +101,33 @@ def as_dtype(leaf: jax.Array, dtype: Any) -> jax.Array:
     return leaf if leaf.dtype == dtype else leaf.astype(dtype)
 
 
-def joined(base: Stream, y: Stream, factor: Rate, *, replace: bool) -> Stream:
-    """`base + factor * y` for each leaf, or `y` with `replace`, in the dtype of the plain sum."""
+def fresh(x: Stream) -> Stream:
+    """New containers, so that code which updates a dict in place cannot escape the gate."""
+    return jax.tree.map(lambda leaf: leaf, x)
 
-    def join(new: Any, old: Any) -> Any:
+
+def joined(add: Callable[[jax.Array, jax.Array], jax.Array], base: Stream, y: Stream) -> Stream:
+    """`add(base, y)` for each leaf, computed in at least float32."""
+
+    def widened(old: jax.Array, new: jax.Array) -> jax.Array:
+        wide = checks.at_least_float32(jnp.result_type(old, new))
+        return add(old.astype(wide), new.astype(wide))
+
+    return _combined(widened, base, y)
+
+
+def replaced(base: Stream, y: Stream) -> Stream:
+    return _combined(lambda old, new: new, base, y)
+
+
+def _combined(fn: Callable[[jax.Array, jax.Array], jax.Array], base: Stream, y: Stream) -> Stream:
+    """In the dtype of the plain sum. Discrete leaves are replaced, and None leaves one alone."""
+
+    def combine(new: Any, old: Any) -> Any:
         if new is None:
             return old
         if is_discrete(old, base) and is_discrete(new, base):
             return new if new.dtype == old.dtype else new.astype(jnp.result_type(old, new))
-        dtype = checks.inexact(jnp.result_type(old, new))
-        if not replace:
-            wide = checks.at_least_float32(dtype)
-            new = old.astype(wide) + scaled(new, factor).astype(wide)
-        return new.astype(dtype)
+        return fn(old, new).astype(checks.inexact(jnp.result_type(old, new)))
 
-    return jax.tree.map(join, y, base, is_leaf=_is_none)
+    return jax.tree.map(combine, y, base, is_leaf=_is_none)

@@ -39,7 +39,8 @@ def cpu_path() -> str:
       install with no C++ compiler runs. `"off"` for the plain formulas, as on a GPU or TPU.
 
     Example:
-      >>> cpu_path() in ("avx512", "avx2", "baseline", "xla", "off")
+      >>> import jaxreg
+      >>> jaxreg.cpu_path() in ("avx512", "avx2", "baseline", "xla", "off")
       True
     """
     setting = backend.setting()

@@ -5,7 +5,7 @@ Under `grad`, every arm of a conditional writes zeros for all that the other arm
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxreg._xla import effects
 from jaxreg._xla.tracing import Traced
 
-Remat = bool | str | Callable[..., Any]
+Remat = bool | Literal["auto", "dots"] | Callable[..., Any]
 
 
 def checkpointed(arm: Traced, remat: Remat, *, prevent_cse: bool) -> Callable[..., Any]:

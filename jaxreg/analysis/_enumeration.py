@@ -11,6 +11,7 @@ from jax import lax
 from numpy.typing import ArrayLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.hints import Host, X
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg._functional.stack_gates import mean_depth
 
@@ -73,8 +74,8 @@ def _fixed_depth_probabilities(rates: np.ndarray) -> np.ndarray:
 
 
 def expectation(
-    fn: Callable[[jax.Array], Any], rates: ArrayLike, *, mode: StackMode = "batch"
-) -> Any:
+    fn: Callable[[jax.Array], X | Host], rates: ArrayLike, *, mode: StackMode = "batch"
+) -> X:
     """The exact mean of `fn(gates)` over all patterns, for up to 20 gates.
 
     `fn` maps a boolean vector to a pytree of arrays, and must be jittable. Patterns run one at a

@@ -1,24 +1,25 @@
 """Estimates by sampling."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg._functional import checks
+from jaxreg._functional.hints import X
 
 
-class Estimate(NamedTuple):
+class Estimate(NamedTuple, Generic[X]):
     """The sample mean, the standard deviation of one sample, and the standard error of the mean."""
 
-    mean: Any
-    std: Any
-    stderr: Any
+    mean: X
+    std: X
+    stderr: X
 
 
-def monte_carlo(key: jax.Array, fn: Callable[[jax.Array], Any], num_samples: int) -> Estimate:
+def monte_carlo(key: jax.Array, fn: Callable[[jax.Array], X], num_samples: int) -> Estimate[X]:
     """Statistics of `fn(key)` over `num_samples` independent keys.
 
     `fn` returns a pytree of arrays, and must be jittable. Samples run one at a time, so memory

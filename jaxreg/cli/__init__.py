@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
+import jaxreg
 from jaxreg.cli._console import UsageError
 
 _COMMANDS = {
@@ -19,8 +20,11 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name == "--version":
+        print(f"jaxreg {jaxreg.__version__}")
+        return 0
     if name in ("-h", "--help"):
-        print("usage: jaxreg COMMAND [--help]\n")
+        print("usage: jaxreg COMMAND [--help]\n       jaxreg --version\n")
         print("\n".join(f"  {each:10}{purpose}" for each, purpose in _COMMANDS.items()))
         return 0
     try:

@@ -106,7 +106,7 @@ def _rates(flags: Flags) -> np.ndarray:
         raise UsageError("--start and --threshold describe a chain. Give --branches too.")
     if not all(map(math.isfinite, (*flags.branches, flags.start, flags.threshold or 0))):
         raise UsageError("--branches, --start and --threshold must be finite.")
-    return rates
+    return np.asarray(rates)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Flax's dropout, with a faster mask."""
 
 from dataclasses import field
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,7 +13,30 @@ from jaxreg.linen._arguments import resolve_flag
 
 
 class Dropout(nn.Dropout):
-    """`flax.linen.Dropout` with its masks, plus `scaling`, `axis_name` and a call-time `rate`."""
+    """`keep * x / q`, where each element of `keep` is 1 with probability `q = 1 - rate`.
+
+    It is a drop-in subclass of `flax.linen.Dropout`, and draws the same masks. A call can also take
+    a `rate`, which may be traced.
+
+    Args:
+      rate: The drop probability.
+      broadcast_dims: Axes along which the mask is shared.
+      deterministic: True at inference. Give it here or to the call, and not to both.
+      rng_collection: The RNG stream that masks are drawn from.
+      scaling: `"inverted"` divides survivors by `q` in training, `"original"` multiplies by `q` at
+        inference, and `"none"` does neither.
+      axis_name: Under `shard_map`, the axes whose shards get masks of their own from one key.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxreg.linen
+      >>> layer = jaxreg.linen.Dropout(0.75, deterministic=False)
+      >>> jnp.unique(layer.apply({}, jnp.full(100, 8.0), rng=jax.random.key(0))).tolist()
+      [0.0, 32.0]
+
+    References:
+      Srivastava et al., 2014. Dropout: A Simple Way to Prevent Neural Networks from Overfitting.
+      https://jmlr.org/papers/v15/srivastava14a.html
+    """
 
     scaling: Scaling = field(default="inverted", kw_only=True)
     axis_name: AxisName = field(default=None, kw_only=True)
@@ -22,7 +44,7 @@ class Dropout(nn.Dropout):
     @nn.compact
     def __call__(
         self,
-        inputs: Any,
+        inputs: ArrayLike,
         deterministic: bool | None = None,
         rng: jax.Array | None = None,
         *,
@@ -32,7 +54,7 @@ class Dropout(nn.Dropout):
         rate = self.rate if rate is None else rate
         checked = checks.fraction("rate", rate)
         if not hasattr(inputs, "dtype") and is_identity(checked, self.scaling, deterministic):
-            return inputs
+            return inputs  # type: ignore[return-value]  # As in Flax, it need not be an array.
         if rng is None and needs_key(checked, deterministic):
             rng = self.make_rng(self.rng_collection)
         return dropout(

@@ -3,28 +3,31 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Generic, Literal, overload
 
 import flax.linen as nn
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
+from jaxreg._flax.lift import lifted_over
+from jaxreg._flax.signatures import check_named_axes, named_by, takes_scale
 from jaxreg._functional import checks
 from jaxreg._functional.batch_axes import by_name
 from jaxreg._functional.checks import AxisName, Execution, Scaling
-from jaxreg._functional.signatures import check_named_axes, named_by
+from jaxreg._functional.hints import Gates, HasAux, Host, PyTree, Rates, X
 from jaxreg._functional.stack import Stack
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg._functional.stack_gates import checked_rates
-from jaxreg._functional.stack_signatures import takes_scale
 from jaxreg._xla.remat import Remat
 from jaxreg.linen._arguments import resolve_flag, thawed
-from jaxreg.linen._lift import lifted_over
 
 
-class LayerStack(nn.Module):
-    """`x = layer_i(x, scale_i) if gate_i else x`, scanned as in `jaxreg.scan_layers`.
+class LayerStack(nn.Module, Generic[HasAux]):
+    """`x = layer_i(x, scale_i) if gate_i else x`, for each layer `i` of a scanned stack.
+
+    `scale_i` is the factor that `scaling` puts on a kept branch, so a layer returns
+    `x + scale * f(x)`. The layer may be traced several times, so it must have no Python
+    side effects.
 
     Every variable of `layer` is stacked on axis 0 and every RNG stream is split, as under
     `nn.scan`. A dropped layer keeps its batch statistics and cache, and sows zeros. During `init`
@@ -35,29 +38,49 @@ class LayerStack(nn.Module):
         signature may leave out `scale`.
       length: The number of layers. If None, `len(rates)`.
       rates: The drop probability of each layer, or one for all.
-      mode: `"fixed-depth"`, `"batch"`, `"row"` or `"subset"`. This and the fields up to `remat`
-        are the arguments of `jaxreg.scan_layers`.
+      mode: `"fixed-depth"` scans over only `ceil(sum(1 - rates))` layers, with no conditional.
+        `"batch"`, `"row"` and `"subset"` gate each layer independently.
+      scaling: `"inverted"` divides a kept branch by `q = 1 - rate` in training, `"original"`
+        multiplies it by `q` at inference, and `"none"` does neither.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        masks in row mode, where skipping changes what a BatchNorm sees, and otherwise skips.
+      has_aux: Whether the layer returns `(y, aux)`. A dropped layer's `aux` is zeros.
+      in_axes: As in `vmap`, the batch axis of each of `args`, or None; or a dict of axes by keyword
+        and position, as in `{"mask": 0}`. Skipping gathers these along with `x`.
+      aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
+        come back at full size with zeros in dropped rows.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
+        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
       deterministic: True for inference. Give it here or to the call.
       rng_collection: The stream that the gates are drawn from.
       partition_name: The name of the layer axis in `nn.Partitioned` variables.
 
     Example:
-      >>> stack = LayerStack(nn.Dense(4), 3, rates=0.2, mode="fixed-depth", scaling="none")
+      >>> import flax.linen as nn, jax, jaxreg.linen, numpy as np
+      >>> stack = jaxreg.linen.LayerStack(
+      ...     nn.Dense(4), 3, rates=0.2, mode="fixed-depth", scaling="none")
       >>> variables = stack.init(jax.random.key(0), np.ones((1, 4)), deterministic=True)
       >>> variables["params"]["layer"]["kernel"].shape
       (3, 4, 4)
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
+
+      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
+      https://arxiv.org/abs/1909.11556
     """
 
     layer: nn.Module
     length: int | None = None
     _: KW_ONLY
-    rates: ArrayLike | Sequence[float]
+    rates: Rates
     mode: StackMode
     scaling: Scaling = "inverted"
     execution: Execution = "auto"
-    has_aux: bool = False
-    in_axes: Any = None
-    aux_axes: Any = None
+    has_aux: HasAux = False  # type: ignore[assignment]
+    in_axes: PyTree = None
+    aux_axes: PyTree = None
     axis_name: AxisName = None
     remat: Remat = "auto"
     deterministic: bool | None = None
@@ -72,22 +95,55 @@ class LayerStack(nn.Module):
         self.in_axes = by_name(self.in_axes)  # Linen flattens its fields as pytrees.
         super().__post_init__()
 
+    # fmt: off
+    @overload
+    def __call__(
+        self: "LayerStack[Literal[False]]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rates: Rates | None = ..., gates: Gates | None = ...,
+        layers: Sequence[int] | None = ..., per_layer: Mapping[str, PyTree] | None = ...,
+        **kwargs: object,
+    ) -> X: ...
+    @overload
+    def __call__(
+        self: "LayerStack[Literal[True]]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rates: Rates | None = ..., gates: Gates | None = ...,
+        layers: Sequence[int] | None = ..., per_layer: Mapping[str, PyTree] | None = ...,
+        **kwargs: object,
+    ) -> tuple[X, PyTree]: ...
+    @overload
+    def __call__(
+        self: "LayerStack[bool]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rates: Rates | None = ..., gates: Gates | None = ...,
+        layers: Sequence[int] | None = ..., per_layer: Mapping[str, PyTree] | None = ...,
+        **kwargs: object,
+    ) -> PyTree: ...
+    # fmt: on
     @nn.compact
     def __call__(
         self,
-        x: Any,
-        *args: Any,
+        x: PyTree,
+        *args: object,
         deterministic: bool | None = None,
-        rates: ArrayLike | Sequence[float] | None = None,
-        gates: ArrayLike | Sequence[bool] | None = None,
+        rates: Rates | None = None,
+        gates: Gates | None = None,
         layers: Sequence[int] | None = None,
-        per_layer: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Runs the stack. `gates`, `layers` and `per_layer` are as in `jaxreg.scan_layers`.
+        per_layer: Mapping[str, PyTree] | None = None,
+        **kwargs: object,
+    ) -> PyTree:
+        """Runs the stack. Further arguments and keywords go to every layer.
 
-        `rates` overrides the module's. `deterministic` also reaches a layer whose signature
-        names it.
+        Args:
+          x: An array, or a pytree of arrays.
+          deterministic: True at inference, if the module was not given it. It also reaches a layer
+            whose signature names it.
+          rates: Overrides the module's rates.
+          gates: Booleans of shape `(L,)` or `(L, batch)`, to apply as in training in place of the
+            draw.
+          layers: At inference, the increasing indices of the only layers to run.
+          per_layer: Keyword arguments of the layer, each stacked on axis 0.
+
+        Returns:
+          The output, or `(output, aux)` with `has_aux`, where `aux` is stacked on axis 0.
         """
         length = self._length()
         stack = Stack(

@@ -5,8 +5,11 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.checks import AxisName, Execution, Remat, Scaling, Schedule
+from jaxreg._functional.stack_checks import StackMode
 from jaxreg.models._gates import Gates, add
 from jaxreg.models._network import GatedNetwork, Norm, make_last_linear, make_norm
 from jaxreg.nnx import Dropout
@@ -47,11 +50,29 @@ class ResidualMLP(GatedNetwork):
         norm: Norm = "layer",
         dropout: float = 0.0,
         zero_init: bool = False,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
+        rate: float = 0.5,
+        schedule: Schedule = "huang",
+        mode: StackMode = "batch",
+        scaling: Scaling = "inverted",
+        execution: Execution = "auto",
+        axis_name: AxisName = None,
+        remat: Remat = "auto",
+        gates_per_layer: int = 1,
         rngs: nnx.Rngs,
-        **gating: Any,
     ) -> None:
-        super().__init__(checks.count("depth", depth), rngs=rngs, **gating)
+        super().__init__(
+            checks.count("depth", depth),
+            rngs=rngs,
+            rate=rate,
+            schedule=schedule,
+            mode=mode,
+            scaling=scaling,
+            execution=execution,
+            axis_name=axis_name,
+            remat=remat,
+            gates_per_layer=gates_per_layer,
+        )
         self.embed = nnx.Linear(in_features, checks.count("width", width), dtype=dtype, rngs=rngs)
         block = functools.partial(FeedForward, width, norm, dropout, zero_init, dtype)
         self.stack = self._stack(block, range(depth), rngs)

@@ -17,6 +17,7 @@ from jaxreg._functional.checks import AxisName, Execution, Remat, Scaling, Sched
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg.models._gates import Gates
 from jaxreg.nnx import BatchNorm, LayerNorm, LayerStack
+from jaxreg.nnx._arguments import next_key
 from jaxreg.nnx._rates import Gated
 
 Norm = Literal["batch", "layer", "none"]
@@ -69,17 +70,7 @@ class GatedNetwork(Gated):
         self.execution = execution
         self.axis_name = axis_name
         self.remat = remat
-        self.deterministic = False
-        self.rngs = rngs.dropout.fork()
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch the gates.
-
-        Args:
-          deterministic: True for inference.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
+        super().__init__(False, "dropout", rngs)
 
     def __call__(
         self,
@@ -129,7 +120,7 @@ class GatedNetwork(Gated):
         if layers is not None:
             layer_of = np.arange(len(rates)) // self.gates_per_layer
             indices = stack_checks.layers(
-                layers, layer_of[-1] + 1, deterministic=self.deterministic, gates=chosen
+                layers, layer_of[-1] + 1, deterministic=bool(self.deterministic), gates=chosen
             )
             named = np.isin(layer_of, indices)
         elif chosen is not None:
@@ -146,7 +137,7 @@ class GatedNetwork(Gated):
                     "rate is traced, but mode='fixed-depth' needs a concrete one, since it sets "
                     "the length of the scan. Pass a float, or build the network with mode='batch'."
                 )
-            keys = jax.random.split(self.rngs(), len(rates))
+            keys = jax.random.split(next_key(self, None), len(rates))
         return Gates(keys, rates, chosen, named, FrozenDict(options))
 
     def _kept(self, gates: Gates, batch_size: int) -> jax.Array:

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.checks import AxisName, Execution, Remat, Scaling, Schedule
+from jaxreg._functional.stack_checks import StackMode
 from jaxreg.models._gates import Gates, add
 from jaxreg.models._network import GatedNetwork, Norm, make_norm
 from jaxreg.nnx import Dropout, LayerStack
@@ -84,7 +86,7 @@ class ResNet(GatedNetwork):
     """A ResNet of `depth = 6n+2` layers for images of shape (batch, height, width, channels).
 
     It has three stages of `n` gated blocks, with `width`, twice and four times as many channels.
-    `gating` holds the keywords of `GatedNetwork`; the paper uses `scaling="original"`.
+    The gates are `GatedNetwork`'s; the paper uses `scaling="original"`.
 
     With `zero_init` each branch starts at zero, through its last norm's scale, or with
     `norm="none"` its last convolution. The channels that a downsampling block adds are left out,
@@ -103,14 +105,32 @@ class ResNet(GatedNetwork):
         dropout: float = 0.0,
         zero_init: bool = False,
         drop_downsampling: bool = True,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
+        rate: float = 0.5,
+        schedule: Schedule = "huang",
+        mode: StackMode = "batch",
+        scaling: Scaling = "inverted",
+        execution: Execution = "auto",
+        axis_name: AxisName = None,
+        remat: Remat = "auto",
+        gates_per_layer: int = 1,
         rngs: nnx.Rngs,
-        **gating: Any,
     ) -> None:
         n, remainder = divmod(checks.count("depth", depth) - 2, 6)
         if remainder or n < 1:
             raise ValueError(f"depth={depth} is not 6n+2. Use 8, 14, 20, 32, 56, 110 or the like.")
-        super().__init__(3 * n, rngs=rngs, **gating)
+        super().__init__(
+            3 * n,
+            rngs=rngs,
+            rate=rate,
+            schedule=schedule,
+            mode=mode,
+            scaling=scaling,
+            execution=execution,
+            axis_name=axis_name,
+            remat=remat,
+            gates_per_layer=gates_per_layer,
+        )
         self.drop_downsampling = drop_downsampling
         self.rates = tuple((self._droppable() * self.rates).tolist())
         self.stem = _ConvNorm(in_channels, checks.count("width", width), 1, norm, dtype, rngs)

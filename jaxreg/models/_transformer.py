@@ -8,8 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxreg._functional import checks
+from jaxreg._functional.checks import AxisName, Execution, Remat, Scaling, Schedule
+from jaxreg._functional.stack_checks import StackMode
 from jaxreg.models._gates import Gates, add
 from jaxreg.models._mlp import FeedForward
 from jaxreg.models._network import GatedNetwork, Norm, make_last_linear, make_norm
@@ -73,7 +76,7 @@ class Transformer(GatedNetwork):
     (time, features) for sequences, cut into runs of `patch` steps. The defaults are ViT-Tiny's
     sizes. Both gates of a layer have the same rate, as in timm, and at fixed depth they are one.
     `dtype=jnp.bfloat16` computes in bfloat16 with float32 parameters. With `zero_init` each branch
-    starts at zero, through its last dense layer. `gating` holds the keywords of `GatedNetwork`.
+    starts at zero, through its last dense layer. The gates are `GatedNetwork`'s.
     """
 
     def __init__(
@@ -88,13 +91,30 @@ class Transformer(GatedNetwork):
         norm: Norm = "layer",
         dropout: float = 0.0,
         zero_init: bool = False,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
+        rate: float = 0.5,
+        schedule: Schedule = "huang",
+        mode: StackMode = "batch",
+        scaling: Scaling = "inverted",
+        execution: Execution = "auto",
+        axis_name: AxisName = None,
+        remat: Remat = "auto",
         rngs: nnx.Rngs,
-        **gating: Any,
     ) -> None:
         if checks.count("width", width) % checks.count("heads", heads):
             raise ValueError(f"width={width} does not split into {heads} heads. Use a multiple.")
-        super().__init__(2 * checks.count("depth", depth), gates_per_layer=2, rngs=rngs, **gating)
+        super().__init__(
+            2 * checks.count("depth", depth),
+            gates_per_layer=2,
+            rngs=rngs,
+            rate=rate,
+            schedule=schedule,
+            mode=mode,
+            scaling=scaling,
+            execution=execution,
+            axis_name=axis_name,
+            remat=remat,
+        )
         *extent, features = input_shape
         window = (checks.count("patch", patch),) * len(extent)
         self.embed = nnx.Conv(features, width, window, window, dtype=dtype, rngs=rngs)

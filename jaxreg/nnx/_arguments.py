@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -11,6 +11,7 @@ from flax import nnx
 from jaxreg._functional import checks
 
 Rngs = nnx.Rngs | nnx.RngStream | jax.Array | None
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
 def resolve_flag(module: nnx.Module, name: str, given: Any) -> bool:
@@ -64,8 +65,8 @@ def plain_axes(attribute: Any) -> Any:
     return attribute.axes if isinstance(attribute, _StaticAxes) else attribute
 
 
-def extends(parent: type) -> Callable[[Any], Any]:
-    """Shows an `__init__(self, *args, extra=..., **kwargs)` with the installed Flax's arguments."""
+def extends(parent: type) -> Callable[[Init], Init]:
+    """Shows an `__init__(self, ..., **flax)` to `help` with the installed Flax's arguments."""
 
     def decorate(init: Any) -> Any:
         inherited = inspect.signature(vars(parent)["__init__"])

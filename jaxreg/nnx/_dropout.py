@@ -1,6 +1,7 @@
 """Flax's dropout, with a faster mask."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import jax
 from flax import nnx
@@ -9,17 +10,54 @@ from jax.typing import ArrayLike
 from jaxreg._functional import checks
 from jaxreg._functional.checks import AxisName, Scaling
 from jaxreg._functional.dropout import dropout, is_identity, needs_key
-from jaxreg.nnx._arguments import Rngs, extends, next_key, resolve_flag
+from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag
 
 
 class Dropout(nnx.Dropout):
-    """`flax.nnx.Dropout` with its masks, plus `scaling`, `axis_name` and a call-time `rate`."""
+    """`keep * x / q`, where each element of `keep` is 1 with probability `q = 1 - rate`.
 
-    @extends(nnx.Dropout)
+    It is a drop-in subclass of `flax.nnx.Dropout`, and draws the same masks. A call can also take a
+    `rate`, which may be traced.
+
+    Args:
+      rate: The drop probability.
+      broadcast_dims: Axes along which the mask is shared.
+      deterministic: True at inference. `train()`, `eval()` and `nnx.view` set it.
+      rng_collection: The RNG stream that masks are drawn from.
+      rngs: The source of keys, unless each call brings one.
+      scaling: `"inverted"` divides survivors by `q` in training, `"original"` multiplies by `q` at
+        inference, and `"none"` does neither.
+      axis_name: Under `shard_map`, the axes whose shards get masks of their own from one key.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> jnp.unique(jaxreg.nnx.Dropout(0.75, rngs=nnx.Rngs(0))(jnp.full(100, 8.0))).tolist()
+      [0.0, 32.0]
+
+    References:
+      Srivastava et al., 2014. Dropout: A Simple Way to Prevent Neural Networks from Overfitting.
+      https://jmlr.org/papers/v15/srivastava14a.html
+    """
+
     def __init__(
-        self, *args: Any, scaling: Scaling = "inverted", axis_name: AxisName = None, **kwargs: Any
+        self,
+        rate: ArrayLike,
+        *,
+        broadcast_dims: Sequence[int] = (),
+        deterministic: bool | None = False,
+        rng_collection: str = "dropout",
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        scaling: Scaling = "inverted",
+        axis_name: AxisName = None,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(
+            cast(float, rate),  # Flax only stores it.
+            broadcast_dims=broadcast_dims,
+            deterministic=deterministic,
+            rng_collection=rng_collection,
+            rngs=rngs,
+        )
         checks.fraction("rate", self.rate)
         checks.options(scaling=scaling)
         self.scaling = scaling
@@ -27,7 +65,7 @@ class Dropout(nnx.Dropout):
 
     def __call__(
         self,
-        inputs: Any,
+        inputs: ArrayLike,
         *,
         deterministic: bool | None = None,
         rngs: Rngs = None,
@@ -37,7 +75,7 @@ class Dropout(nnx.Dropout):
         rate = self.rate if rate is None else rate
         checked = checks.fraction("rate", rate)
         if not hasattr(inputs, "dtype") and is_identity(checked, self.scaling, deterministic):
-            return inputs
+            return inputs  # type: ignore[return-value]  # As in Flax, it need not be an array.
         return dropout(
             next_key(self, rngs) if needs_key(checked, deterministic) else None,
             inputs,

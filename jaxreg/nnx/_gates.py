@@ -4,21 +4,21 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, Literal, overload
 
 import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jaxreg._flax.signatures import check_named_axes, named_by
 from jaxreg._functional import checks
 from jaxreg._functional.block import Block
 from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._functional.drop_path import drop_path
-from jaxreg._functional.signatures import check_named_axes, named_by
-from jaxreg._functional.streams import Stream
+from jaxreg._functional.hints import Fn, HasAux, Host, PyTree, Shortcut, X
 from jaxreg._xla.remat import Remat
-from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes, stream
-from jaxreg.nnx._in_place import run
+from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes
+from jaxreg.nnx._carrying import run
 from jaxreg.nnx._rates import Gated
 
 
@@ -54,18 +54,7 @@ class _Gate(Gated):
         self.mode = mode
         self.scaling = scaling
         self.axis_name = axis_name
-        self.deterministic = deterministic
-        self.rng_collection = rng_collection
-        self.rngs = nnx.data(None if rngs is None else stream(rngs, rng_collection).fork())
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch the gate.
-
-        Args:
-          deterministic: True for inference.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
+        super().__init__(deterministic, rng_collection, rngs)
 
     def _draw(self, deterministic: Any, rate: Any, gate: Any, rngs: Rngs) -> tuple[Any, Any]:
         """This call's key, and the keywords that every gated function takes."""
@@ -81,11 +70,11 @@ class _Gate(Gated):
         }
 
 
-class _Wrapper(_Gate):
+class _Wrapper(_Gate, Generic[HasAux]):
     execution: Execution
     has_aux: bool
     in_axes: Any
-    aux_axes: Any = None
+    aux_axes: PyTree = None
     remat: Remat
 
     def _configure(
@@ -102,16 +91,51 @@ class _Wrapper(_Gate):
         """What is gated, and the `Block` options that say how it joins the input."""
         raise NotImplementedError
 
+    # fmt: off
+    @overload
+    def __call__(
+        self: "_Wrapper[Literal[False]]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rate: ArrayLike | None = ...,
+        gate: ArrayLike | None = ..., rngs: Rngs = ..., **kwargs: object,
+    ) -> X: ...
+    @overload
+    def __call__(
+        self: "_Wrapper[Literal[True]]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rate: ArrayLike | None = ...,
+        gate: ArrayLike | None = ..., rngs: Rngs = ..., **kwargs: object,
+    ) -> tuple[X, PyTree]: ...
+    @overload
+    def __call__(
+        self: "_Wrapper[bool]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rate: ArrayLike | None = ...,
+        gate: ArrayLike | None = ..., rngs: Rngs = ..., **kwargs: object,
+    ) -> PyTree: ...
+    # fmt: on
     def __call__(
         self,
-        x: Stream,
-        *args: Any,
+        x: PyTree,
+        *args: object,
         deterministic: bool | None = None,
         rate: ArrayLike | None = None,
         gate: ArrayLike | None = None,
         rngs: Rngs = None,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> PyTree:
+        """Runs the block. Further arguments and keywords go to the module that it gates.
+
+        Args:
+          x: An array, or a pytree of arrays that share the gate. Row gates need the batch on the
+            first axis of each.
+          deterministic: Overrides the module's flag. It also reaches an inner module whose
+            signature names it.
+          rate: Overrides the module's rate. It may be traced.
+          gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
+          rngs: A key or a source of keys, in place of the module's own. It too reaches one that
+            names it.
+
+        Returns:
+          The output, or `(output, aux)` with `has_aux`.
+        """
         key, common = self._draw(deterministic, rate, gate, rngs)
         inner, joining = self._wrapped()
         in_axes = plain_axes(self.in_axes)
@@ -128,35 +152,63 @@ class _Wrapper(_Gate):
         if isinstance(rngs, jax.Array):
             rngs = jax.random.fold_in(rngs, 1)  # The gate has used this key.
         kwargs |= named_by(inner, len(args), deterministic=block.deterministic, rngs=rngs)
-        return run(block, key, lambda fn, /, *a, **k: fn(*a, **k), inner, x, args, kwargs, gate)
+        return run(block, key, lambda fn, /, *a, **k: fn(*a, **k), inner, x, args, gate, kwargs)
 
 
-class Residual(_Wrapper):
-    """`shortcut(x) + gate * branch(x)`. The arguments are those of `jaxreg.residual`.
+class Residual(_Wrapper[HasAux]):
+    """`shortcut(x) + gate * branch(x)`, with a random gate that can skip the branch.
 
-    Call it as `module(x, *args, deterministic=None, rate=None, gate=None, rngs=None, **kwargs)`.
-    `rate` overrides the module's and may be traced. `gate` applies as in training, in place of the
-    draw. `deterministic` and `rngs` also reach a branch whose signature names them.
+    With `b ~ Bernoulli(q)` and `q = 1 - rate`, the gate is `b/q` in training and 1 at inference.
+    `scaling` gives other conventions. A dropped branch keeps its batch statistics and RNG counters.
+    The branch may be traced several times, so it must have no Python side effects.
+
+    Args:
+      branch: A module or a function, called as `branch(x, *args, **kwargs)`.
+      rate: The drop probability: a number or a traced scalar.
+      mode: `"batch"` for one gate, `"row"` for an independent gate for each example, or `"subset"`
+        for a gate for each example with `ceil(B*q)` of the `B` rows computed.
+      scaling: `"inverted"` divides a kept branch by `q = 1 - rate` in training, `"original"`
+        multiplies it by `q` at inference, and `"none"` does neither.
+      shortcut: A module or a function of `x`. The default is `x` itself.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        masks in row mode, where skipping changes what a BatchNorm sees, and otherwise skips.
+      has_aux: Whether the branch returns `(y, aux)`. A dropped branch's `aux` is zeros.
+      in_axes: As in `vmap`, the batch axis of each of `args`, or None; or a dict of axes by keyword
+        and position, as in `{"mask": 0}`. Skipping gathers these along with `x`.
+      aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
+        come back at full size with zeros in dropped rows.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
+        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
+      deterministic: True at inference. `train()`, `eval()` and `nnx.view` set it.
+      rng_collection: The RNG stream that gates are drawn from.
+      rngs: The source of keys, unless each call brings one.
 
     Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
       >>> rngs = nnx.Rngs(0)
-      >>> block = Residual(nnx.Linear(4, 4, rngs=rngs), rate=0.1, mode="batch", rngs=rngs)
-      >>> block(jax.numpy.ones((1, 4)), gate=False).tolist()
-      [[1.0, 1.0, 1.0, 1.0]]
+      >>> dense = nnx.Linear(2, 2, rngs=rngs)
+      >>> block = jaxreg.nnx.Residual(dense, rate=0.1, mode="batch", rngs=rngs)
+      >>> block(jnp.ones((1, 2)), gate=False).tolist()
+      [[1.0, 1.0]]
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
     def __init__(
         self,
-        branch: Callable[..., Any],
+        branch: Fn,
         *,
         rate: ArrayLike,
         mode: Mode,
         scaling: Scaling = "inverted",
-        shortcut: Any = None,
+        shortcut: Shortcut = None,
         execution: Execution = "auto",
-        has_aux: bool = False,
-        in_axes: Any = None,
-        aux_axes: Any = None,
+        has_aux: HasAux = False,  # type: ignore[assignment]
+        in_axes: PyTree = None,
+        aux_axes: PyTree = None,
         axis_name: AxisName = None,
         remat: Remat = "auto",
         deterministic: bool | None = False,
@@ -176,19 +228,56 @@ class Residual(_Wrapper):
         return {("branch",): False}
 
 
-class LayerDrop(_Wrapper):
-    """`layer(x)` if kept and `x` if dropped, as `jaxreg.layer_drop`. Call it as `Residual`."""
+class LayerDrop(_Wrapper[HasAux]):
+    """`layer(x)` with probability `q = 1 - rate`, and otherwise `x`.
+
+    It is for a whole layer that has its own residual connections, so nothing is added or scaled. A
+    dropped layer keeps its batch statistics and RNG counters. The layer may be traced several
+    times, so it must have no Python side effects.
+
+    Args:
+      layer: A module or a function, called as `layer(x, *args, **kwargs)`.
+      rate: The drop probability: a number or a traced scalar.
+      mode: `"batch"` for one gate, `"row"` for an independent gate for each example, or `"subset"`
+        for a gate for each example with `ceil(B*q)` of the `B` rows computed.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        masks in row mode, where skipping changes what a BatchNorm sees, and otherwise skips.
+      has_aux: Whether the layer returns `(y, aux)`. A dropped layer's `aux` is zeros.
+      in_axes: As in `vmap`, the batch axis of each of `args`, or None; or a dict of axes by keyword
+        and position, as in `{"mask": 0}`. Skipping gathers these along with `x`.
+      aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
+        come back at full size with zeros in dropped rows.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
+        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
+      deterministic: True at inference. `train()`, `eval()` and `nnx.view` set it.
+      rng_collection: The RNG stream that gates are drawn from.
+      rngs: The source of keys, unless each call brings one.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> rngs = nnx.Rngs(0)
+      >>> dense = nnx.Linear(2, 2, rngs=rngs)
+      >>> block = jaxreg.nnx.LayerDrop(dense, rate=0.1, mode="batch", rngs=rngs)
+      >>> block(jnp.ones((1, 2)), gate=False).tolist()
+      [[1.0, 1.0]]
+
+    References:
+      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
+      https://arxiv.org/abs/1909.11556
+    """
 
     def __init__(
         self,
-        layer: Callable[..., Any],
+        layer: Fn,
         *,
         rate: ArrayLike,
         mode: Mode,
         execution: Execution = "auto",
-        has_aux: bool = False,
-        in_axes: Any = None,
-        aux_axes: Any = None,
+        has_aux: HasAux = False,  # type: ignore[assignment]
+        in_axes: PyTree = None,
+        aux_axes: PyTree = None,
         axis_name: AxisName = None,
         remat: Remat = "auto",
         deterministic: bool | None = False,
@@ -208,7 +297,32 @@ class LayerDrop(_Wrapper):
 
 
 class DropPath(_Gate):
-    """Gates a branch that is already computed, as `jaxreg.drop_path`. It saves no work."""
+    """`gate * y` for a branch output `y`, as in timm and torchvision.
+
+    With `b ~ Bernoulli(q)` and `q = 1 - rate`, the gate is `b/q` in training and 1 at inference.
+    `scaling` gives other conventions. It saves no work, since `y` is already computed: `Residual`
+    does.
+
+    Args:
+      rate: The drop probability: a number or a traced scalar.
+      mode: `"batch"` for one gate, `"row"` for an independent gate for each example, or `"subset"`
+        to keep the floor or the ceiling of `B*q` of the `B` rows.
+      scaling: `"inverted"` divides a kept branch by `q = 1 - rate` in training, `"original"`
+        multiplies it by `q` at inference, and `"none"` does neither.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      deterministic: True at inference. `train()`, `eval()` and `nnx.view` set it.
+      rng_collection: The RNG stream that gates are drawn from.
+      rngs: The source of keys, unless each call brings one.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> layer = jaxreg.nnx.DropPath(0.25, mode="row")
+      >>> layer(jnp.full(2, 3.0), gate=jnp.array([True, False])).tolist()
+      [4.0, 0.0]
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
+    """
 
     def __init__(
         self,
@@ -225,12 +339,25 @@ class DropPath(_Gate):
 
     def __call__(
         self,
-        x: Stream,
+        x: X | Host,
         *,
         deterministic: bool | None = None,
         rate: ArrayLike | None = None,
         gate: ArrayLike | None = None,
         rngs: Rngs = None,
-    ) -> Stream:
+    ) -> X:
+        """Gates a branch output.
+
+        Args:
+          x: An array, or a pytree of arrays that share the gate. Row gates need the batch on the
+            first axis of each.
+          deterministic: Overrides the module's flag.
+          rate: Overrides the module's rate. It may be traced.
+          gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
+          rngs: A key or a source of keys, in place of the module's own.
+
+        Returns:
+          `x`, scaled where it is kept and zero where it is dropped.
+        """
         key, common = self._draw(deterministic, rate, gate, rngs)
         return drop_path(key, x, gate=gate, **common)

@@ -1,121 +1,228 @@
 """Gating part of an NNX module, with its state carried through the gate."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Literal, Unpack, overload
 
-import jax
-from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxreg._functional.block import Block
-from jaxreg._functional.checks import Mode
-from jaxreg._functional.streams import Stream
+from jaxreg._functional.checks import AxisName, Execution, Mode, Scaling
+from jaxreg._functional.hints import (
+    Aux,
+    Fn,
+    FnWithAux,
+    Host,
+    Key,
+    LayerDropKeywords,
+    PyTree,
+    ResidualKeywords,
+    Shortcut,
+    X,
+)
+from jaxreg._xla.remat import Remat
+from jaxreg.nnx._carrying import run
 
 
+# fmt: off
+@overload
 def residual(
-    key: jax.Array | None,
-    fn: Callable[..., Any],
-    module: Any,
-    x: Stream,
-    *args: Any,
+    key: Key, fn: Fn, module: object, x: X | Host, *args: object,
+    has_aux: Literal[False] = ..., **options: Unpack[ResidualKeywords],
+) -> X: ...
+@overload
+def residual(
+    key: Key, fn: FnWithAux[Aux], module: object, x: X | Host, *args: object,
+    has_aux: Literal[True], **options: Unpack[ResidualKeywords],
+) -> tuple[X, Aux]: ...
+@overload
+def residual(
+    key: Key, fn: Fn, module: object, x: X | Host, *args: object,
+    has_aux: bool, **options: Unpack[ResidualKeywords],
+) -> PyTree: ...
+# fmt: on
+def residual(
+    key: Key,
+    fn: Fn,
+    module: object,
+    x: PyTree,
+    *args: object,
     rate: ArrayLike,
     mode: Mode,
     deterministic: bool,
+    scaling: Scaling = "inverted",
+    shortcut: Shortcut = None,
+    execution: Execution = "auto",
+    has_aux: bool = False,
+    in_axes: PyTree = None,
+    aux_axes: PyTree = None,
+    axis_name: AxisName = None,
+    remat: Remat = "auto",
     gate: ArrayLike | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> Any:
-    """`jaxreg.residual` for `fn(module, x, *args)`. No parameter path changes.
+    kwargs: Mapping[str, object] | None = None,
+) -> PyTree:
+    """`shortcut(x) + gate * fn(module, x, *args)`, with a random gate that can skip the branch.
 
-    `fn` must use only the module that it receives. Whatever it changes there, such as batch
-    statistics, changes in `module` if the branch is kept. A given `gate` applies as in training,
-    in place of the draw. The other keywords are those of `jaxreg.residual`.
+    With `b ~ Bernoulli(q)` and `q = 1 - rate`, the gate is `b/q` in training and 1 at inference.
+    `scaling` gives other conventions.
+
+    It gates part of a model that already exists, and no parameter path changes. `fn` must use only
+    the module that it receives. Whatever it changes there, such as batch statistics, changes in
+    `module` only if the branch is kept. The branch may be traced several times, so it must have no
+    Python side effects.
+
+    Args:
+      key: A PRNG key. It may be None with `deterministic` or `gate`.
+      fn: The branch, `fn(module, x, *args) -> y`.
+      module: An NNX module, or a pytree of modules and variables.
+      x: An array, or a pytree of arrays that share the gate. Row gates need the batch on the first
+        axis of each.
+      *args: Further arguments for the branch.
+      rate: The drop probability: a number or a traced scalar.
+      mode: `"batch"` for one gate, `"row"` for an independent gate for each example, or `"subset"`
+        for a gate for each example with `ceil(B*q)` of the `B` rows computed.
+      deterministic: True at inference. It must be static.
+      scaling: `"inverted"` divides a kept branch by `q = 1 - rate` in training, `"original"`
+        multiplies it by `q` at inference, and `"none"` does neither.
+      shortcut: A function of `x`, or its result. The default is `x` itself.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        masks in row mode, where skipping changes what a BatchNorm sees, and otherwise skips.
+      has_aux: Whether the branch returns `(y, aux)`. A dropped branch's `aux` is zeros.
+      in_axes: As in `vmap`, the batch axis of each of `args`, or None; or a dict of axes by keyword
+        and position, as in `{"mask": 0}`. Skipping gathers these along with `x`.
+      aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
+        come back at full size with zeros in dropped rows.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
+        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
+      gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
+      kwargs: Keyword arguments for the branch.
+
+    Returns:
+      The sum, with the shapes and dtypes of the ungated one, or `(that, aux)` with `has_aux`.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> dense = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+      >>> jaxreg.nnx.residual(None, lambda m, x: m(x), dense, jnp.ones(2), gate=False,
+      ...     rate=0.2, mode="batch", deterministic=False).tolist()
+      [1.0, 1.0]
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    block = Block(rate, mode, deterministic, **options)
-    return run(block, key, fn, module, x, args, dict(kwargs or {}), gate)
-
-
-def layer_drop(
-    key: jax.Array | None,
-    fn: Callable[..., Any],
-    module: Any,
-    x: Stream,
-    *args: Any,
-    rate: ArrayLike,
-    mode: Mode,
-    deterministic: bool,
-    **options: Any,
-) -> Any:
-    """`jaxreg.layer_drop` for `fn(module, x, *args)`: its result if kept, and `x` if dropped.
-
-    No parameter path changes. Call it as `residual`, without `scaling` and `shortcut`.
-    """
-    return residual(
-        key,
-        fn,
-        module,
-        x,
-        *args,
+    block = Block(
         rate=rate,
         mode=mode,
         deterministic=deterministic,
+        scaling=scaling,
+        shortcut=shortcut,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
+    return run(block, key, fn, module, x, args, gate, kwargs or {})
+
+
+# fmt: off
+@overload
+def layer_drop(
+    key: Key, fn: Fn, module: object, x: X | Host, *args: object,
+    has_aux: Literal[False] = ..., **options: Unpack[LayerDropKeywords],
+) -> X: ...
+@overload
+def layer_drop(
+    key: Key, fn: FnWithAux[Aux], module: object, x: X | Host, *args: object,
+    has_aux: Literal[True], **options: Unpack[LayerDropKeywords],
+) -> tuple[X, Aux]: ...
+@overload
+def layer_drop(
+    key: Key, fn: Fn, module: object, x: X | Host, *args: object,
+    has_aux: bool, **options: Unpack[LayerDropKeywords],
+) -> PyTree: ...
+# fmt: on
+def layer_drop(
+    key: Key,
+    fn: Fn,
+    module: object,
+    x: PyTree,
+    *args: object,
+    rate: ArrayLike,
+    mode: Mode,
+    deterministic: bool,
+    execution: Execution = "auto",
+    has_aux: bool = False,
+    in_axes: PyTree = None,
+    aux_axes: PyTree = None,
+    axis_name: AxisName = None,
+    remat: Remat = "auto",
+    gate: ArrayLike | None = None,
+    kwargs: Mapping[str, object] | None = None,
+) -> PyTree:
+    """`fn(module, x, *args)` with probability `q = 1 - rate`, and otherwise `x`.
+
+    It is for a whole layer that has its own residual connections, so nothing is added or scaled. At
+    inference the layer always runs.
+
+    It gates part of a model that already exists, and no parameter path changes. `fn` must use only
+    the module that it receives. Whatever it changes there, such as batch statistics, changes in
+    `module` only if the layer is kept. The layer may be traced several times, so it must have no
+    Python side effects.
+
+    Args:
+      key: A PRNG key. It may be None with `deterministic` or `gate`.
+      fn: The layer, `fn(module, x, *args) -> x`.
+      module: An NNX module, or a pytree of modules and variables.
+      x: An array, or a pytree of arrays that share the gate. Row gates need the batch on the first
+        axis of each.
+      *args: Further arguments for the layer.
+      rate: The drop probability: a number or a traced scalar.
+      mode: `"batch"` for one gate, `"row"` for an independent gate for each example, or `"subset"`
+        for a gate for each example with `ceil(B*q)` of the `B` rows computed.
+      deterministic: True at inference. It must be static.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        masks in row mode, where skipping changes what a BatchNorm sees, and otherwise skips.
+      has_aux: Whether the layer returns `(y, aux)`. A dropped layer's `aux` is zeros.
+      in_axes: As in `vmap`, the batch axis of each of `args`, or None; or a dict of axes by keyword
+        and position, as in `{"mask": 0}`. Skipping gathers these along with `x`.
+      aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
+        come back at full size with zeros in dropped rows.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
+        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
+      gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
+      kwargs: Keyword arguments for the layer.
+
+    Returns:
+      The layer's output where it is kept and `x` where it is dropped, or `(that, aux)` with
+      `has_aux`.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> dense = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+      >>> jaxreg.nnx.layer_drop(None, lambda m, x: x + m(x), dense, jnp.ones(2), gate=False,
+      ...     rate=0.2, mode="batch", deterministic=False).tolist()
+      [1.0, 1.0]
+
+    References:
+      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
+      https://arxiv.org/abs/1909.11556
+    """
+    block = Block(
+        rate=rate,
+        mode=mode,
+        deterministic=deterministic,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
         scaling="none",
-        shortcut=None,
         replace=True,
-        **options,
     )
-
-
-def run(
-    block: Block,
-    key: Any,
-    fn: Callable[..., Any],
-    module: Any,
-    x: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    gate: Any,
-) -> Any:
-    """Gates `fn(module, x, *args, **kwargs)`. Arguments may be stateful too, as `Rngs` are."""
-    if callable(block.shortcut):
-        # It may share state with the branch, so it runs before that state is read.
-        block.shortcut = block.shortcut(x)
-    named = {f"arg{i}": arg for i, arg in enumerate(args)} | {f"={k}": v for k, v in kwargs.items()}
-    nodes = {name: value for name, value in named.items() if isinstance(value, nnx.Pytree)}
-    if any(isinstance(node, nnx.Pytree | nnx.Variable) for node in _parts(module)):
-        nodes["module"] = module
-    graphdef, state = nnx.split(nodes)
-
-    def branch(x: Stream, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        own = nnx.merge(graphdef, state, copy=True)
-        y = fn(
-            own.get("module", module),
-            x,
-            *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
-            **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
-        )
-        return y, nnx.state(own)
-
-    out, after = block(key, branch, state, x, args, gate, kwargs)
-    nnx.update(nodes, _changed(state, after))
-    return out
-
-
-def _parts(module: Any) -> list[Any]:
-    return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Pytree | nnx.Variable))
-
-
-def _changed(before: nnx.State, after: nnx.State) -> nnx.State:
-    """Only these are written back: parameters may belong to an outer transformation."""
-
-    def values(variable: Any) -> list[int]:
-        return list(map(id, jax.tree.leaves(variable)))
-
-    old = dict(nnx.to_flat_state(before))
-    return nnx.from_flat_state(
-        [
-            (path, new)
-            for path, new in nnx.to_flat_state(after)
-            if values(new) != values(old.get(path))
-        ]
-    )
+    return run(block, key, fn, module, x, args, gate, kwargs or {})

@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
 from jaxreg._xla.tracing import is_traced
+from jaxreg.nnx._stochastic import Stochastic
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-class Gated(nnx.Module):
+class Gated(Stochastic):
     """A module with gates. Its attribute called `_rate_name` holds their rates."""
 
     _rate_name = "rate"

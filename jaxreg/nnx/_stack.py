@@ -1,29 +1,32 @@
 """A scanned stack of gated NNX layers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike
 
+from jaxreg._flax.signatures import check_named_axes, named_by, takes_scale
 from jaxreg._functional import stack_checks
 from jaxreg._functional.checks import AxisName, Execution, Scaling
-from jaxreg._functional.signatures import check_named_axes, named_by
+from jaxreg._functional.hints import Gates, HasAux, Host, PyTree, Rates, X
 from jaxreg._functional.stack import Stack
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg._functional.stack_gates import checked_rates, layer_keys
-from jaxreg._functional.stack_signatures import takes_scale
 from jaxreg._xla.remat import Remat
 from jaxreg._xla.tracing import is_traced
-from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes, stream
-from jaxreg.nnx._in_place import _changed
+from jaxreg.nnx._arguments import Rngs, next_key, plain_axes, resolve_flag, static_axes
+from jaxreg.nnx._carrying import changed
 from jaxreg.nnx._rates import Gated
 
 
-class LayerStack(Gated):
-    """`x = layer_i(x, scale_i) if gate_i else x`, scanned as in `jaxreg.scan_layers`.
+class LayerStack(Gated, Generic[HasAux]):
+    """`x = layer_i(x, scale_i) if gate_i else x`, for each layer `i` of a scanned stack.
+
+    `scale_i` is the factor that `scaling` puts on a kept branch, so a layer returns
+    `x + scale * f(x)`. The layer may be traced several times, so it must have no Python
+    side effects.
 
     A dropped layer keeps its batch statistics, RNG counters and cache, and sows zeros.
 
@@ -33,23 +36,43 @@ class LayerStack(Gated):
         `self.length`. Each is called as `layer(x, scale, *args, **kwargs)`. With `scaling="none"`
         its signature may leave out `scale`.
       rates: The drop probability of each layer, or one for all.
-      mode: `"fixed-depth"`, `"batch"`, `"row"` or `"subset"`. This and the keywords up to `remat`
-        are those of `jaxreg.scan_layers`.
+      mode: `"fixed-depth"` scans over only `ceil(sum(1 - rates))` layers, with no conditional.
+        `"batch"`, `"row"` and `"subset"` gate each layer independently.
+      scaling: `"inverted"` divides a kept branch by `q = 1 - rate` in training, `"original"`
+        multiplies it by `q` at inference, and `"none"` does neither.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        masks in row mode, where skipping changes what a BatchNorm sees, and otherwise skips.
+      has_aux: Whether the layer returns `(y, aux)`. A dropped layer's `aux` is zeros.
+      in_axes: As in `vmap`, the batch axis of each of `args`, or None; or a dict of axes by keyword
+        and position, as in `{"mask": 0}`. Skipping gathers these along with `x`.
+      aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
+        come back at full size with zeros in dropped rows.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
+        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
       deterministic: True for inference. `train()`, `eval()` and `nnx.view` set it.
       rng_collection: The stream of `rngs` that the gates are drawn from.
       rngs: The source of keys, unless the call gives one.
 
     Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
       >>> class Layer(nnx.Module):
       ...     def __init__(self, shift):
       ...         self.shift = nnx.Param(jnp.array(shift))
       ...     def __call__(self, x, scale):
       ...         return x + scale * self.shift[...]
-      >>> stack = LayerStack([Layer(2.0), Layer(4.0)], rates=0.5, mode="fixed-depth")
+      >>> stack = jaxreg.nnx.LayerStack([Layer(2.0), Layer(4.0)], rates=0.5, mode="fixed-depth")
       >>> float(stack(10.0, gates=[False, True]))
       18.0
       >>> float(stack(10.0, deterministic=True, layers=[1]))
       14.0
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
+
+      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
+      https://arxiv.org/abs/1909.11556
     """
 
     _rate_name = "rates"
@@ -58,13 +81,13 @@ class LayerStack(Gated):
         self,
         blocks: nnx.Module | Iterable[nnx.Module],
         *,
-        rates: ArrayLike | Sequence[float],
+        rates: Rates,
         mode: StackMode,
         scaling: Scaling = "inverted",
         execution: Execution = "auto",
-        has_aux: bool = False,
-        in_axes: Any = None,
-        aux_axes: Any = None,
+        has_aux: HasAux = False,  # type: ignore[assignment]
+        in_axes: PyTree = None,
+        aux_axes: PyTree = None,
         axis_name: AxisName = None,
         remat: Remat = "auto",
         deterministic: bool | None = False,
@@ -81,40 +104,64 @@ class LayerStack(Gated):
         self.mode = mode
         self.scaling = scaling
         self.execution = execution
-        self.has_aux = has_aux
+        self.has_aux: bool = has_aux
         self.in_axes = static_axes(tuple(in_axes) if isinstance(in_axes, list) else in_axes)
         self.aux_axes = static_axes(aux_axes)
         self.axis_name = axis_name
         self.remat = remat
-        self.deterministic = deterministic
-        self.rng_collection = rng_collection
-        self.rngs = nnx.data(None if rngs is None else stream(rngs, rng_collection).fork())
+        super().__init__(deterministic, rng_collection, rngs)
 
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch the gates.
-
-        Args:
-          deterministic: True for inference.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
-
+    # fmt: off
+    @overload
+    def __call__(
+        self: "LayerStack[Literal[False]]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rates: Rates | None = ..., gates: Gates | None = ...,
+        layers: Sequence[int] | None = ..., per_layer: Mapping[str, PyTree] | None = ...,
+        rngs: Rngs = ..., **kwargs: object,
+    ) -> X: ...
+    @overload
+    def __call__(
+        self: "LayerStack[Literal[True]]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rates: Rates | None = ..., gates: Gates | None = ...,
+        layers: Sequence[int] | None = ..., per_layer: Mapping[str, PyTree] | None = ...,
+        rngs: Rngs = ..., **kwargs: object,
+    ) -> tuple[X, PyTree]: ...
+    @overload
+    def __call__(
+        self: "LayerStack[bool]", x: X | Host, *args: object,
+        deterministic: bool | None = ..., rates: Rates | None = ..., gates: Gates | None = ...,
+        layers: Sequence[int] | None = ..., per_layer: Mapping[str, PyTree] | None = ...,
+        rngs: Rngs = ..., **kwargs: object,
+    ) -> PyTree: ...
+    # fmt: on
     def __call__(
         self,
-        x: Any,
-        *args: Any,
+        x: PyTree,
+        *args: object,
         deterministic: bool | None = None,
-        rates: ArrayLike | Sequence[float] | None = None,
-        gates: ArrayLike | Sequence[bool] | None = None,
+        rates: Rates | None = None,
+        gates: Gates | None = None,
         layers: Sequence[int] | None = None,
-        per_layer: Mapping[str, Any] | None = None,
+        per_layer: Mapping[str, PyTree] | None = None,
         rngs: Rngs = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Runs the stack. `gates`, `layers` and `per_layer` are as in `jaxreg.scan_layers`.
+        **kwargs: object,
+    ) -> PyTree:
+        """Runs the stack. Further arguments and keywords go to every layer.
 
-        `rates` overrides the module's. `deterministic` and `rngs` also reach a layer whose
-        signature names them, and each layer then gets streams of its own.
+        Args:
+          x: An array, or a pytree of arrays.
+          deterministic: Overrides the module's flag. It also reaches a layer whose signature names
+            it.
+          rates: Overrides the module's rates.
+          gates: Booleans of shape `(L,)` or `(L, batch)`, to apply as in training in place of the
+            draw.
+          layers: At inference, the increasing indices of the only layers to run.
+          per_layer: Keyword arguments of the layer, each stacked on axis 0.
+          rngs: A key or a source of keys, in place of the module's own. It also reaches a layer
+            that names it, and each layer then gets streams of its own.
+
+        Returns:
+          The output, or `(output, aux)` with `has_aux`, where `aux` is stacked on axis 0.
         """
         stack = Stack(
             rates=checked_rates(self._current_rates() if rates is None else rates, self.length),
@@ -147,7 +194,7 @@ class LayerStack(Gated):
             return y, {"blocks": nnx.state(block)}
 
         out, after = stack(key, layer, {"blocks": state, "keys": keys}, x, args, kwargs | named)
-        nnx.update(self.blocks, _changed(state, after["blocks"]))
+        nnx.update(self.blocks, changed(state, after["blocks"]))
         return out
 
     def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxreg._functional.keys import reseeded
+from jaxreg._flax.keys import reseeded
 from jaxreg.data import Split
 from jaxreg.training._sharding import place_batch, place_state
 

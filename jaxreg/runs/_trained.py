@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxreg._functional.keys import reseeded
+from jaxreg._flax.keys import reseeded
 from jaxreg.runs import _description, _folder
 from jaxreg.runs._classifier import Classifier
 from jaxreg.runs._learner import Learner

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 
 from jaxreg._functional import checks
+from jaxreg._functional.hints import State
 from jaxreg.training import _leaves, _steps
 from jaxreg.training._hosts import on_first_host
 from jaxreg.training._paths import url_scheme
@@ -104,7 +105,7 @@ class Checkpoints:
             _steps.set_aside(self._directory / str(step))
         return max(steps, default=step)
 
-    def restore(self, like: Any) -> tuple[Any, Any]:
+    def restore(self, like: State) -> tuple[State, Any]:
         """The newest intact `(state, info)`, or `(like, None)` if there is no checkpoint.
 
         `like`, such as a fresh `init_state`, gives the structure, the dtypes and the placement.

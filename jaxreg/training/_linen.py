@@ -8,6 +8,7 @@ import jax
 from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from jaxreg._functional.hints import PyTree
 from jaxreg.training import _sowing
 from jaxreg.training._step import LossFn, Objective, asking_like, with_metrics
 
@@ -15,12 +16,12 @@ _serial = itertools.count()
 
 
 def from_linen(
-    model: Any,
-    variables: Mapping[str, Any],
+    model: linen.Module,
+    variables: Mapping[str, PyTree],
     objective: Objective,
     *,
     rng_streams: Sequence[str] = ("dropout",),
-) -> tuple[LossFn, Any, Any]:
+) -> tuple[LossFn, dict[str, PyTree], dict[str, PyTree]]:
     """Returns `(loss_fn, params, model_state)` for a Linen model and its `variables`.
 
     `objective(model, batch)` gets the bound model, and returns the loss, or the loss and a dict of

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._functional import checks
-from jaxreg.training._step import TrainState
+from jaxreg._functional.hints import ModelState, Params, PyTree
+from jaxreg.training._step import Metrics, TrainState
 
 
 def shuffled_batches(
@@ -33,14 +34,16 @@ def shuffled_batches(
 
 
 def train(
-    step: Callable[[TrainState, Any], tuple[TrainState, Any]],
-    state: TrainState,
-    batches: Iterable[Any],
-    on_step: Callable[[int, dict[str, Any]], Any] | None = None,
+    step: Callable[
+        [TrainState[Params, ModelState], PyTree], tuple[TrainState[Params, ModelState], Metrics]
+    ],
+    state: TrainState[Params, ModelState],
+    batches: Iterable[PyTree],
+    on_step: Callable[[int, Metrics], object] | None = None,
     *,
-    on_state: Callable[[int, TrainState], Any] | None = None,
+    on_state: Callable[[int, TrainState[Params, ModelState]], object] | None = None,
     every: int = 1,
-) -> TrainState:
+) -> TrainState[Params, ModelState]:
     """Takes one step for each batch, and returns the last state.
 
     `on_step(number, metrics)` is called for every step, counting from 1, with NumPy values.

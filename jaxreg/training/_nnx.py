@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxreg._functional.keys import reseeded
+from jaxreg._flax.keys import reseeded
 from jaxreg.training import _sowing
 from jaxreg.training._step import LossFn, Objective, asking_like, with_metrics
 
@@ -17,8 +17,8 @@ _sown_names: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictiona
 
 
 def from_nnx(
-    model: nnx.Module, objective: Objective, *, trainable: Any = nnx.Param
-) -> tuple[LossFn, Any, Any]:
+    model: nnx.Module, objective: Objective, *, trainable: nnx.filterlib.Filter = nnx.Param
+) -> tuple[LossFn, nnx.State, nnx.State]:
     """Returns `(loss_fn, params, model_state)` for an NNX model, in its present mode.
 
     `objective(model, batch)` returns the loss, or the loss and a dict of metrics, and

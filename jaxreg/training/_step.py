@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,15 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxreg._functional import checks
+from jaxreg._functional.hints import ModelState, Params, PyTree
 from jaxreg._xla.convolution import with_fast_convolutions
 from jaxreg.training._sharding import ShardedStep
 
+Metrics = dict[str, PyTree]
 # loss_fn(params, model_state, key, batch[, step]) -> (loss, (model_state, metrics))
-LossFn = Callable[..., tuple[jax.Array, tuple[Any, Any]]]
+LossFn = Callable[..., tuple[jax.Array, tuple[PyTree, Metrics | None]]]
 # objective(model, batch[, step]) -> loss, or (loss, metrics)
-Objective = Callable[..., Any]
+Objective = Callable[..., jax.Array | tuple[jax.Array, Metrics]]
 
 
 def needs_step(fn: Callable[..., Any], num_args: int) -> bool:
@@ -44,21 +46,38 @@ def with_metrics(result: Any) -> tuple[Any, Any]:
     return result if isinstance(result, tuple) else (result, {})
 
 
-class TrainState(NamedTuple):
+class TrainState(NamedTuple, Generic[Params, ModelState]):
     """All that a run needs to go on. `key` never changes: each step folds its number into it."""
 
     step: jax.Array
     key: jax.Array
-    params: Any
-    opt_state: Any
-    model_state: Any
+    params: Params
+    opt_state: optax.OptState
+    model_state: ModelState
+
+
+class TrainStep(Protocol):
+    """What `make_train_step` returns: a jitted function."""
+
+    def __call__(
+        self, state: TrainState[Params, ModelState], batch: PyTree
+    ) -> tuple[TrainState[Params, ModelState], Metrics]: ...
+
+    def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered: ...
+
+    def trace(self, state: TrainState, batch: PyTree) -> jax.stages.Traced: ...
 
 
 def init_state(
-    key: jax.Array, params: Any, optimizer: optax.GradientTransformation, model_state: Any = None
-) -> TrainState:
+    key: jax.Array,
+    params: Params,
+    optimizer: optax.GradientTransformation,
+    model_state: ModelState | None = None,
+) -> TrainState[Params, ModelState]:
     """The state before the first step. It holds copies, so donation spares the caller's arrays."""
-    state = TrainState(jnp.int32(0), checks.key(key), params, optimizer.init(params), model_state)
+    state: TrainState = TrainState(
+        jnp.int32(0), checks.key(key), params, optimizer.init(params), model_state
+    )
     return jax.tree.map(_strong_copy, state)
 
 
@@ -75,7 +94,7 @@ def make_train_step(
     accumulate: int = 1,
     *,
     batch_axis: str | tuple[str, ...] | None = None,
-) -> Any:
+) -> TrainStep:
     """Builds the jitted `step(state, batch) -> (state, metrics)`, which donates the state.
 
     Args:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from jaxreg._functional.checks import Scaling
+
 
 def named_by(fn: Any, num_args: int, **offered: Any) -> dict[str, Any]:
     """The offered keywords that `fn` names, unless None or filled by `x` and `num_args` more."""
@@ -30,3 +32,15 @@ def check_named_axes(fn: Any, in_axes: Any) -> None:
             f"in_axes names {unknown[0]!r}, which the branch does not take. "
             f"Use one of {list(parameters)[1:]}."
         )
+
+
+def takes_scale(layer: Any, scaling: Scaling) -> bool:
+    """Whether `layer` is called as `layer(x, scale, ...)`. Only an unscaled one need not be."""
+    names = list(inspect.signature(layer.__call__).parameters)
+    if names[1:2] != ["scale"] and (scaling != "none" or "scale" in names):
+        raise TypeError(
+            f"{type(layer).__name__} is called with ({', '.join(names)}), but a stack passes "
+            "(x, scale, ...). Add scale after x and return x + scale * branch(x), or leave it out "
+            "and pass scaling='none' to drop layers without scaling, as LayerDrop does."
+        )
+    return "scale" in names

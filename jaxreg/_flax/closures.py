@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 
+from jaxreg._functional import execution
+
 _MESSAGE = (
     "The branch changes a Flax module that it closes over (batch statistics, RNG counters, sown "
     "values or new parameters), which the gate cannot undo. Wrap the module in Residual, or pass "
@@ -21,10 +23,12 @@ _MESSAGE = (
 
 def _linen_variables() -> list[Any]:
     # Linen does not check trace levels, and no public call gives the running module.
-    # tests/linen/test_gates.py pins this.
-    linen = sys.modules.get("flax.linen.module")
-    scope = getattr(linen._context.module_stack[-1], "scope", None) if linen else None
-    return [] if scope is None else jax.tree.leaves(scope.root.variables())
+    # tests/linen/test_gates.py pins these names. If they go, the pure functions must still work.
+    try:
+        scope = sys.modules["flax.linen.module"]._context.module_stack[-1].scope
+        return jax.tree.leaves(scope.root.variables())
+    except (KeyError, AttributeError):
+        return []
 
 
 @contextlib.contextmanager
@@ -37,3 +41,6 @@ def refuse_captured_state() -> Iterator[None]:
         raise ValueError(_MESSAGE) from error
     if list(map(id, _linen_variables())) != list(map(id, before)):
         raise ValueError(_MESSAGE)
+
+
+execution.guards.append(refuse_captured_state)
