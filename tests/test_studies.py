@@ -1,0 +1,65 @@
+"""The studies in examples/: that their models learn, and that their protocols are fair."""
+
+import json
+
+import numpy as np
+import pytest
+
+from examples import _study, study_images, study_text
+from examples._study import Net, Study, Trial
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("jaxreg.analysis.Comparison.plot", lambda *_: None)
+
+
+def test_the_decoder_learns_and_cannot_see_ahead(tmp_path):
+    # A digit repeats in training, while later text is noise that only a leak could predict.
+    rng = np.random.default_rng(0)
+    text = np.append(np.repeat(rng.integers(10, size=2500), 4), rng.integers(10, size=50_000))
+    (tmp_path / "text").write_text("".join(map(str, text)))
+    study, net = study_text.make_study(tmp_path / "text", tmp_path), Net(2, "fixed-depth", 0.5)
+    *_, weights = study.training(Trial(net, 60, 0.02), 0)
+    train, val = (study.score(*weights, net, split)["loss"] for split in ("train", "val"))
+    assert train < 1.5 and val > np.log(10)
+
+
+def test_the_resnet_learns(tmp_path):
+    labels = np.arange(100) % 10
+    images = np.zeros((100, 28, 28), np.uint8) + np.uint8(255 * (labels > 4))[:, None, None]
+    y = labels // 5
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=y, x_test=images, y_test=y)
+    study, net = study_images.make_study(str(tmp_path / "data.npz"), tmp_path), Net(2, "row", 0.5)
+    *_, weights = study.training(Trial(net, 20, 0.02), 0)
+    assert study.score(*weights, net, "val")["accuracy"] == 1
+
+
+@pytest.mark.parametrize("script", [study_text, study_images])
+def test_tuning_is_even_and_blind_to_test_data(script, tmp_path, monkeypatch):
+    clock, scored = [0.0], []
+
+    def training(self, trial, seed):
+        for _ in range(trial.steps):
+            clock[0] += trial.net.depth * (1 - trial.net.rate / 2)
+            yield trial, seed
+
+    def score(trial, seed, net, split):
+        scored.append((trial, seed, split))
+        return {"score": trial.steps}
+
+    study = Study(None, None, None, score, {"higher_is_better": True}, tmp_path)
+    monkeypatch.setattr(_study.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(Study, "training", training)
+    monkeypatch.setattr(script, "make_study", lambda *_: study)
+    script.main("", tmp_path)
+    trials, tuning_seeds, splits = map(set, zip(*scored, strict=True))
+    dense = max(trial.net for trial in trials)._replace(mode="batch", rate=0)
+    assert splits == {"train", "val"}
+    assert sum(t.net == dense for t in trials) == sum(t.net.rate > 0 for t in trials) == 12
+    scored.clear()
+    script.main("", tmp_path, test=True, seeds=2)
+    assert scored and tuning_seeds.isdisjoint(seed for _, seed, _ in scored)
+    variants = json.loads((tmp_path / "test/comparison.json").read_text())["variants"]
+    share = variants["half depth"]["seconds"]["mean"] / variants["no gates"]["seconds"]["mean"]
+    assert share == pytest.approx(0.75, abs=0.01)
