@@ -22,6 +22,7 @@ def drop_block(
     rate: ArrayLike,
     block_size: int,
     deterministic: bool,
+    share_channels: bool = False,
     axis_name: AxisName = None,
 ) -> jax.Array:
     """DropBlock: zeroes random squares in each channel, and scales up what is left.
@@ -40,6 +41,7 @@ def drop_block(
       rate: The share that would be dropped if no blocks overlapped: a number or a traced scalar.
       block_size: The side of a block. It shrinks to the shortest side of a smaller map.
       deterministic: True at inference. It must be static.
+      share_channels: True for one mask for all the channels of an example.
       axis_name: Under `shard_map`, the axes that split the batch.
 
     Returns:
@@ -58,6 +60,7 @@ def drop_block(
     """
     x, rate = checks.batch_of("x", x, "positions"), checks.fraction("rate", rate)
     _, *sides, channels = x.shape
+    channels = 1 if checks.flag("share_channels", share_channels) else channels
     size = min(checks.count("block_size", block_size), *sides)
     if not drops(rate, checks.flag("deterministic", deterministic)) or x.size == 0:
         return x

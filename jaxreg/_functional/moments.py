@@ -17,7 +17,7 @@ from jaxreg._functional.checks import AxisName
 class Formula:
     """`scale * (x - mean) / sqrt(var + epsilon) + bias`, with statistics over the `reduced` axes.
 
-    With `groups`, the last axis is cut into that many runs, and each has statistics of its own.
+    With `groups`, `channel_axis` is cut into that many runs, and each has statistics of its own.
     They count the entries where `mask` holds, on all devices along `axis_name`.
     """
 
@@ -26,6 +26,7 @@ class Formula:
     dtype: Any
     centre: bool = True
     groups: int | None = None
+    channel_axis: int = -1
     mask: jax.Array | None = None
     axis_name: AxisName = None
     axis_index_groups: Any = None
@@ -87,14 +88,16 @@ class Formula:
         return pivot + offset, _not_negative(var), shifted - fixed, offset - fixed
 
     def _in_groups(self, x: jax.Array, scale: Any, bias: Any) -> tuple[jax.Array, ...]:
+        at = self.channel_axis % x.ndim
+
         def grouped(value: Any) -> Any:
             if value is None:
                 return None
-            *others, channels = value.shape
-            groups = self.groups if channels == x.shape[-1] else 1
-            return value.reshape(*others, groups, channels // groups)
+            shape = value.shape
+            groups = self.groups if shape[at] == x.shape[at] else 1
+            return value.reshape(*shape[:at], groups, shape[at] // groups, *shape[at + 1 :])
 
-        reduced = (*self.reduced[:-1], x.ndim)
+        reduced = tuple(axis if axis < at else axis + 1 for axis in self.reduced)
         within = dataclasses.replace(self, reduced=reduced, groups=None, mask=grouped(self.mask))
         y, *stats = within(grouped(x), grouped(scale), grouped(bias))
         return y.reshape(x.shape), *stats

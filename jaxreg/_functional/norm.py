@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg._functional import checks
 from jaxreg._functional.checks import Axes, AxisName
-from jaxreg._functional.moments import Formula, affine, inverse_deviation, statistics_dtype
+from jaxreg._functional.moments import Formula, affine, inverse_deviation
 from jaxreg._functional.norm_layout import normalize
+from jaxreg._functional.norm_operands import aligned_mask, channel_axis, per_feature, scale_and_bias
 from jaxreg._functional.shards import mapped_axes
 
 
@@ -51,8 +51,8 @@ def batch_norm(
     Args:
       x: The input. Statistics are taken over every axis but `axis`.
       stats: The running statistics, from `init_batch_stats` or the previous call.
-      scale: A factor for each feature, or None.
-      bias: An offset for each feature, or None.
+      scale: A factor for each feature, an array that broadcasts to `x`, or None.
+      bias: An offset, in the same forms.
       use_running_average: True to normalise with `stats`, as at inference. It must be static.
       axis: The feature axis.
       momentum: The share of the old statistics that an update keeps. PyTorch's 0.1 is 0.9 here.
@@ -76,8 +76,9 @@ def batch_norm(
     x, dtype = _checked(x, dtype, epsilon)
     keep = checks.fraction("momentum", momentum)
     features = checks.axes("axis", axis, x.ndim)
-    scale, bias = _per_feature(x, dtype, features, scale=scale, bias=bias)
-    mean, var = _per_feature(x, dtype, features, **{"stats.mean": stats[0], "stats.var": stats[1]})
+    scale, bias = scale_and_bias(x, dtype, features, scale, bias)
+    mean = per_feature("stats.mean", stats[0], x, dtype, features)
+    var = per_feature("stats.var", stats[1], x, dtype, features)
     if checks.flag("use_running_average", use_running_average):
         gain = inverse_deviation(var.real, epsilon, mean.dtype)
         y = affine(x.astype(mean.dtype) - mean, affine(gain, scale, None), bias)
@@ -115,6 +116,7 @@ def layer_norm(
     epsilon: float = 1e-6,
     mask: ArrayLike | None = None,
     feature_axis: Axes | None = None,
+    scale_offset: float = 0.0,
     axis_name: AxisName = None,
     axis_index_groups: Any = None,
     use_fast_variance: bool = False,
@@ -123,7 +125,9 @@ def layer_norm(
     """`scale * (x - mean) / sqrt(var + epsilon) + bias` within each example (Ba et al., 2016).
 
     Statistics are taken over `axis`. `scale` and `bias` have the shape of `feature_axis`, which
-    is `axis` by default. The other arguments are as in `batch_norm`.
+    is `axis` by default, or they broadcast to `x`, as adaptive norm's `(batch, 1, features)` does.
+    `scale_offset` is added to a given `scale` in at least float32: pass 1.0 for `1 + scale`. The
+    other arguments are as in `batch_norm`.
 
     Example:
       >>> layer_norm(10_000 + jnp.array([1.0, 1.0, 3.0, 3.0]), epsilon=0.0).tolist()
@@ -131,7 +135,7 @@ def layer_norm(
     """
     x, dtype = _checked(x, dtype, epsilon)
     reduced, features = _reduced_and_features(x, axis, feature_axis)
-    scale, bias = _per_feature(x, dtype, features, scale=scale, bias=bias)
+    scale, bias = scale_and_bias(x, dtype, features, scale, bias, scale_offset)
     counted = _counted(x, mask, axis_name, axis_index_groups)
     formula = Formula(reduced, epsilon, dtype, use_fast_variance=use_fast_variance, **counted)
     with jax.named_scope("jaxreg_layer_norm"):
@@ -146,17 +150,23 @@ def rms_norm(
     epsilon: float = 1e-6,
     mask: ArrayLike | None = None,
     feature_axis: Axes | None = None,
+    scale_offset: float = 0.0,
     axis_name: AxisName = None,
     axis_index_groups: Any = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`scale * x / sqrt(mean(x²) + epsilon)` (Zhang and Sennrich, 2019).
 
-    The arguments are as in `layer_norm`.
+    The arguments are as in `layer_norm`. Gemma's form is `scale_offset=1.0`.
+
+    Example:
+      >>> x, scale = jnp.array([2.0, -2.0]), jnp.array([0.0, 0.5])
+      >>> rms_norm(x, scale, scale_offset=1, epsilon=0).tolist()
+      [1.0, -1.5]
     """
     x, dtype = _checked(x, dtype, epsilon)
     reduced, features = _reduced_and_features(x, axis, feature_axis)
-    (scale,) = _per_feature(x, dtype, features, scale=scale)
+    scale, _ = scale_and_bias(x, dtype, features, scale, None, scale_offset)
     counted = _counted(x, mask, axis_name, axis_index_groups)
     formula = Formula(reduced, epsilon, dtype, centre=False, **counted)
     with jax.named_scope("jaxreg_rms_norm"):
@@ -172,6 +182,8 @@ def group_norm(
     axis: Axes | None = None,
     epsilon: float = 1e-6,
     mask: ArrayLike | None = None,
+    feature_axis: int = -1,
+    scale_offset: float = 0.0,
     axis_name: AxisName = None,
     axis_index_groups: Any = None,
     use_fast_variance: bool = False,
@@ -179,31 +191,33 @@ def group_norm(
 ) -> jax.Array:
     """Layer norm within each of `num_groups` groups of channels (Wu and He, 2018).
 
-    Channels are last, and `scale` and `bias` have one entry for each. Statistics are taken over
-    `axis`, which must include the channels and by default is every axis but the first. The other
-    arguments are as in `batch_norm`.
+    The channels are on `feature_axis`: -1 for channels last, and 1 for channels first. Statistics
+    are taken over `axis`, which must include the channels and by default is every axis but the
+    first. The other arguments are as in `layer_norm`.
     """
     x, dtype = _checked(x, dtype, epsilon)
-    last = x.ndim - 1
-    reduced = checks.axes("axis", (*range(1, last), -1) if axis is None else axis, x.ndim)
-    if last not in reduced:
-        raise ValueError(f"axis={axis!r} leaves out the channels. Include the last axis.")
-    if x.shape[-1] % checks.count("num_groups", num_groups):
+    channel = channel_axis(feature_axis, x.ndim)
+    reduced = checks.axes("axis", (*range(1, x.ndim), channel) if axis is None else axis, x.ndim)
+    if channel not in reduced:
+        raise ValueError(f"axis={axis!r} leaves out the channels. Include axis {feature_axis}.")
+    if x.shape[channel] % checks.count("num_groups", num_groups):
         raise ValueError(
-            f"num_groups={num_groups} does not divide the {x.shape[-1]} channels. Use a divisor."
+            f"num_groups={num_groups} does not divide the {x.shape[channel]} channels on axis "
+            f"{feature_axis}. Use a divisor, or name the channels' axis as feature_axis."
         )
-    scale, bias = _per_feature(x, dtype, (last,), scale=scale, bias=bias)
+    scale, bias = scale_and_bias(x, dtype, (channel,), scale, bias, scale_offset)
     counted = _counted(x, mask, axis_name, axis_index_groups)
     formula = Formula(
         reduced,
         epsilon,
         dtype,
         groups=int(num_groups),
+        channel_axis=channel,
         use_fast_variance=use_fast_variance,
         **counted,
     )
     with jax.named_scope("jaxreg_group_norm"):
-        return normalize(formula, (last,), x, scale, bias)[0]
+        return normalize(formula, (channel,), x, scale, bias)[0]
 
 
 def _checked(x: ArrayLike, dtype: DTypeLike | None, epsilon: Any) -> tuple[jax.Array, Any]:
@@ -222,40 +236,12 @@ def _reduced_and_features(x: jax.Array, axis: Axes, feature_axis: Axes | None) -
     return reduced, checks.axes("feature_axis", feature_axis, x.ndim)
 
 
-def _per_feature(x: jax.Array, dtype: Any, features: tuple[int, ...], **values: Any) -> list[Any]:
-    """Each value, which may be None or a scalar, with the rank of `x` and the statistics' dtype."""
-    wide = statistics_dtype(x.dtype, dtype)
-    expected = tuple(x.shape[axis] for axis in features)
-    for name, value in values.items():
-        if value is not None and np.shape(value) not in ((), expected):
-            raise ValueError(
-                f"{name} has shape {np.shape(value)}, but x of shape {x.shape} has features of "
-                f"shape {expected} on axes {features}. Correct {name}, or the axis."
-            )
-    others = [axis for axis in range(x.ndim) if axis not in features]
-    return [
-        None
-        if v is None
-        else lax.expand_dims(jnp.broadcast_to(jnp.asarray(v, wide), expected), others)
-        for v in values.values()
-    ]
-
-
-def _mask(mask: Any, x: jax.Array) -> jax.Array | None:
-    if mask is None:
-        return None
-    mask = jnp.asarray(mask).astype(bool)
-    sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
-    if mask.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
-        raise ValueError(
-            f"mask has shape {mask.shape}, which does not broadcast to x of shape {x.shape}. "
-            "Add the axes that it lacks, as in mask[..., None]."
-        )
-    return lax.expand_dims(mask, range(x.ndim - mask.ndim))
-
-
 def _counted(x: jax.Array, mask: Any, axis_name: AxisName, groups: Any) -> dict[str, Any]:
     """The fields of a `Formula` that say which entries count."""
     # Over an Auto or Explicit axis the program sees the whole batch, so a plain sum is global.
     mapped = mapped_axes(x, axis_name) or None
-    return {"mask": _mask(mask, x), "axis_name": mapped, "axis_index_groups": mapped and groups}
+    return {
+        "mask": aligned_mask(mask, x),
+        "axis_name": mapped,
+        "axis_index_groups": mapped and groups,
+    }

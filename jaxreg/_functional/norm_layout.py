@@ -1,12 +1,13 @@
 """Runs a norm's formula, through the primitive that has a kernel if its axes and options suit."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreg._functional.moments import Formula
+from jaxreg._functional.moments import Formula, affine
 from jaxreg._kernels import library
 from jaxreg._kernels import norm as kernel
 
@@ -26,7 +27,18 @@ def normalize(
         return formula(x, scale, bias)
     shape, groups = layout
     norm = kernel.Norm(formula, shape, groups, formula.epsilon, formula.centre, returns_stats)
-    return kernel.apply(norm, x, scale, bias)
+    if all(value is None or _is_vector(value, features, x, shape[2]) for value in (scale, bias)):
+        return kernel.apply(norm, x, scale, bias)
+    # The kernel only normalises, and in float32, so that the output is still rounded once.
+    bare = dataclasses.replace(norm, formula=dataclasses.replace(formula, dtype=jnp.float32))
+    unit, *stats = kernel.apply(bare, x, None, None)
+    return affine(unit, scale, bias).astype(formula.dtype), *stats
+
+
+def _is_vector(value: jax.Array, features: tuple[int, ...], x: jax.Array, channels: int) -> bool:
+    """Whether `value` has one entry for each of a kernel's channels, and they are the features."""
+    per_feature = tuple(size if axis in features else 1 for axis, size in enumerate(x.shape))
+    return value.shape == per_feature and value.size == channels and features[-1] == x.ndim - 1
 
 
 def _is_plain(formula: Formula, x: jax.Array) -> bool:
@@ -44,6 +56,10 @@ def _layout(formula: Formula, features: tuple[int, ...], shape: tuple[int, ...])
     """`x` as (samples, positions, channels) and the number of groups, or None."""
     axes, reduced = tuple(range(len(shape))), formula.reduced
     first_feature, first_reduced = len(shape) - len(features), len(shape) - len(reduced)
+    if formula.groups and features != axes[-1:] and reduced == axes[features[0] :]:
+        # With channels first each group lies in one run, which is a row of a layer norm.
+        samples, size = math.prod(shape[:first_reduced]), math.prod(shape[first_reduced:])
+        return (samples * formula.groups, 1, size // formula.groups), 1
     if not features or features != axes[first_feature:]:
         return None
     channels = math.prod(shape[first_feature:])

@@ -81,6 +81,7 @@ class DropBlock(nn.Module):
     Args:
       rate: The share that would be dropped if no blocks overlapped.
       block_size: The side of a block.
+      share_channels: True for one mask for all the channels of an example.
       axis_name: Under `shard_map`, the axes that split the batch.
       deterministic: True at inference. Give it here or to the call.
       rng_collection: The stream to draw keys from.
@@ -100,6 +101,7 @@ class DropBlock(nn.Module):
     rate: ArrayLike
     _: KW_ONLY
     block_size: int
+    share_channels: bool = False
     axis_name: AxisName = None
     deterministic: bool | None = None
     rng_collection: str = "dropout"
@@ -113,7 +115,9 @@ class DropBlock(nn.Module):
         rate: ArrayLike | None = None,
     ) -> jax.Array:
         key, common = _draw(self, deterministic, rate, rng)
-        return drop_block(key, x, block_size=self.block_size, **common)
+        return drop_block(
+            key, x, block_size=self.block_size, share_channels=self.share_channels, **common
+        )
 
 
 class LayerScale(nn.Module):

@@ -110,6 +110,7 @@ class DropBlock(_Dropping):
     Args:
       rate: The share that would be dropped if no blocks overlapped.
       block_size: The side of a block.
+      share_channels: True for one mask for all the channels of an example.
       axis_name: Under `shard_map`, the axes that split the batch.
       deterministic: True at inference, as `model.eval()` sets it.
       rng_collection: The stream of `rngs` to draw from.
@@ -132,6 +133,7 @@ class DropBlock(_Dropping):
         rate: ArrayLike,
         *,
         block_size: int,
+        share_channels: bool = False,
         axis_name: AxisName = None,
         deterministic: bool | None = False,
         rng_collection: str = "dropout",
@@ -139,6 +141,7 @@ class DropBlock(_Dropping):
     ) -> None:
         super().__init__(rate, axis_name, deterministic, rng_collection, rngs)
         self.block_size = checks.count("block_size", block_size)
+        self.share_channels = share_channels
 
     def __call__(
         self,
@@ -149,7 +152,9 @@ class DropBlock(_Dropping):
         rngs: Rngs = None,
     ) -> jax.Array:
         key, common = self._draw(deterministic, rate, rngs)
-        return drop_block(key, x, block_size=self.block_size, **common)
+        return drop_block(
+            key, x, block_size=self.block_size, share_channels=self.share_channels, **common
+        )
 
 
 class LayerScale(nnx.Module):

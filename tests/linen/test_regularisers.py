@@ -16,7 +16,7 @@ class Model(nn.Module):
     def __call__(self, x, deterministic, **options):
         x = LayerScale(init_value=0.5)(x)
         tokens = DropTokens(0.5, num_prefix=1, axis_name=self.axis_name)
-        block = DropBlock(0.4, block_size=2, axis_name=self.axis_name)
+        block = DropBlock(0.4, block_size=2, share_channels=True, axis_name=self.axis_name)
         return tokens(x, deterministic, **options), block(x, deterministic, **options)
 
 
@@ -30,7 +30,7 @@ def test_modules_are_the_functions_with_keys_from_their_stream():
         options = {"rate": 0.25, "deterministic": False}
         want = (
             jaxreg.drop_tokens(key, X / 2, num_prefix=1, **options),
-            jaxreg.drop_block(key, X / 2, block_size=2, **options),
+            jaxreg.drop_block(key, X / 2, block_size=2, share_channels=True, **options),
         )
         (_, positions), y = Model().apply(variables, X, False, rngs={"dropout": key})
         return positions, y, Model().apply(variables, X, rng=key, **options), want

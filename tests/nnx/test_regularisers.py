@@ -14,7 +14,10 @@ X = normal(4, 9, 3)
 def test_modules_draw_afresh_take_a_key_and_a_rate_and_switch_off():
     rngs = nnx.Rngs(dropout=0)
     model = nnx.List(
-        [DropTokens(0.5, num_prefix=1, rngs=rngs), DropBlock(0.4, block_size=2, rngs=rngs)]
+        [
+            DropTokens(0.5, num_prefix=1, rngs=rngs),
+            DropBlock(0.4, block_size=2, share_channels=True, rngs=rngs),
+        ]
     )
 
     @nnx.jit
@@ -22,7 +25,7 @@ def test_modules_draw_afresh_take_a_key_and_a_rate_and_switch_off():
         options = {"rate": 0.25, "deterministic": False}
         want = [
             jaxreg.drop_tokens(KEY, X, num_prefix=1, **options),
-            jaxreg.drop_block(KEY, X, block_size=2, **options),
+            jaxreg.drop_block(KEY, X, block_size=2, share_channels=True, **options),
         ]
         return model[0](X)[1], model[1](X), [m(X, rate=0.25, rngs=KEY) for m in model], want
 
