@@ -2,6 +2,7 @@
 
 The change would escape the gate: it fails inside a conditional, and under masking it would update
 a dropped branch. Flax is never imported here; if it is not loaded, there is nothing to catch.
+Haiku fails by itself, and its error gets a note.
 """
 
 import contextlib
@@ -18,6 +19,10 @@ _MESSAGE = (
     "values or new parameters), which the gate cannot undo. Wrap the module in Residual, or pass "
     "it to the in-place residual(key, fn, module, x, ...) of jaxreg.nnx or jaxreg.linen and use "
     "only the module that fn receives."
+)
+_HAIKU_NOTE = (
+    "jaxreg traces a branch once for each number of rows that it may compute, and Haiku gives new "
+    "names to modules that are built again. docs/frameworks.md has a recipe that lifts them out."
 )
 
 
@@ -39,6 +44,10 @@ def refuse_captured_state() -> Iterator[None]:
         yield
     except nnx_error as error:
         raise ValueError(_MESSAGE) from error
+    except ValueError as error:
+        if "Unable to retrieve parameter" in str(error):
+            error.add_note(_HAIKU_NOTE)
+        raise
     if list(map(id, _linen_variables())) != list(map(id, before)):
         raise ValueError(_MESSAGE)
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxreg._functional import checks
@@ -68,7 +69,16 @@ def drop_tokens(
     with jax.named_scope("jaxreg_drop_tokens"):
         positions = jax.vmap(choose)(example_keys(key, x, axis_name))
         index = lax.expand_dims(positions, range(2, x.ndim))
-        return jnp.take_along_axis(x, index, axis=1, mode="promise_in_bounds"), positions
+        return jnp.take_along_axis(_whole(x), index, axis=1, mode="promise_in_bounds"), positions
+
+
+def _whole(x: jax.Array) -> jax.Array:
+    """`x` with each sequence on one device. An Explicit mesh does not gather it unasked."""
+    sharding = jax.typeof(x).sharding
+    batch, tokens, *features = sharding.spec
+    if tokens is None:
+        return x
+    return jax.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(batch, None, *features)))
 
 
 def _num_kept(count: int, rate: Rate) -> int:

@@ -133,8 +133,9 @@ def cutmix(
 
 def _beta(key: jax.Array, alpha: Rate) -> jax.Array:
     """A draw from `Beta(alpha, alpha)`, and 1 where `alpha` is 0."""
-    positive = jnp.where(alpha > 0, alpha, 1).astype(jnp.float32)
-    return jnp.where(alpha > 0, jax.random.beta(key, positive, positive, dtype=jnp.float32), 1)
+    # jax.random.beta has the same distribution, but compiles the gamma sampler twice.
+    both = jnp.full(2, jnp.where(alpha > 0, alpha, 1), jnp.float32)
+    return jnp.where(alpha > 0, jax.random.dirichlet(key, both, dtype=jnp.float32)[0], 1)
 
 
 def _draw(
@@ -156,10 +157,12 @@ def _previous(x: jax.Array, axis_name: AxisName) -> jax.Array:
     """`roll(x, 1)` over the whole batch. Each device passes one row to the next."""
 
     def roll(x: jax.Array) -> jax.Array:
-        last = x[-1:]
-        if mapped := mapped_axes(x, axis_name):
-            parts = lax.axis_size(mapped)
-            last = lax.ppermute(last, mapped, [(i, (i + 1) % parts) for i in range(parts)])
+        last, mapped = x[-1:], mapped_axes(x, axis_name)
+        # One axis at a time, as a counter borrows: ppermute takes several only in the mesh's order.
+        for i in reversed(range(len(mapped))):
+            size, inner = lax.axis_size(mapped[i]), mapped[i + 1 :]
+            moved = lax.ppermute(last, mapped[i], [(j, (j + 1) % size) for j in range(size)])
+            last = jnp.where(lax.axis_index(inner) == 0, moved, last) if inner else moved
         return jnp.concatenate([last, x[:-1]])
 
     sharding = jax.typeof(x).sharding

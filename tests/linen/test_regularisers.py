@@ -4,9 +4,10 @@ import numpy as np
 
 import jaxreg
 from jaxreg.linen import DropBlock, DropTokens, LayerScale
-from tests.helpers import KEY, assert_close, normal
+from tests.helpers import assert_close, normal
 
 X = normal(4, 9, 3)
+KEY = jax.random.key(0, impl="unsafe_rbg")  # It compiles fastest.
 
 
 class Model(nn.Module):
@@ -35,7 +36,7 @@ def test_modules_are_the_functions_with_keys_from_their_stream():
         (_, positions), y = Model().apply(variables, X, False, rngs={"dropout": key})
         return positions, y, Model().apply(variables, X, rng=key, **options), want
 
-    first, second = run(KEY), run(jax.random.key(1))
+    first, second = run(KEY), run(jax.random.fold_in(KEY, 1))
     assert first[0].shape == (4, 5) and all((first[i] != second[i]).any() for i in (0, 1))
     assert_close(*first[2:], 0)
     (tokens, _), y = Model().apply(variables, X, True)

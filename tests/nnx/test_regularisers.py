@@ -6,13 +6,14 @@ from flax import nnx
 
 import jaxreg
 from jaxreg.nnx import DropBlock, DropTokens, LayerScale
-from tests.helpers import KEY, assert_close, normal
+from tests.helpers import assert_close, normal
 
 X = normal(4, 9, 3)
+KEY = jax.random.key(0, impl="unsafe_rbg")  # It compiles fastest.
 
 
 def test_modules_draw_afresh_take_a_key_and_a_rate_and_switch_off():
-    rngs = nnx.Rngs(dropout=0)
+    rngs = nnx.Rngs(dropout=KEY)
     model = nnx.List(
         [
             DropTokens(0.5, num_prefix=1, rngs=rngs),
