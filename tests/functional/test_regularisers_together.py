@@ -63,7 +63,7 @@ def test_a_mesh_changes_no_result_and_gathers_no_images(kind, on_one_device):
         fn = jax.shard_map(fn, in_specs=(P(), spec, spec), out_specs=spec)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), types)):
         x = X.astype(jnp.bfloat16).astype(float)
-        args = KEY, jax.device_put(x, spec), jax.device_put(LABELS, P("data"))
+        args = KEY, jax.device_put(x, spec), jax.device_put(LABELS, P(spec[0]))
         program = jax.jit(fn).lower(*args).compile()
         got = program(*args)
         by_token = jax.device_put(x, P("data", "model")) if kind == "explicit" else args[1]
