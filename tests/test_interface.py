@@ -21,26 +21,58 @@ PUBLIC = {
 
 
 def parameters(value):
-    signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
-    return [p for p in signature.parameters.values() if p.name != "self"]
+    has_init = inspect.isclass(value) and not hasattr(value, "_fields")
+    signature = inspect.signature(value.__init__ if has_init else value)
+    return [p for p in signature.parameters.values() if p.name not in ("self", "cls")]
 
 
 def test_no_signature_hides_its_keywords():
-    own = {name: value for name, value in PUBLIC.items() if not hasattr(value, "_fields")}
-    kinds = {name: [p.kind for p in parameters(value)] for name, value in own.items()}
-    open_ended = [name for name in own if inspect.Parameter.VAR_KEYWORD in kinds[name]]
+    kinds = {name: [p.kind for p in parameters(value)] for name, value in PUBLIC.items()}
+    open_ended = [name for name in kinds if inspect.Parameter.VAR_KEYWORD in kinds[name]]
     assert open_ended == ["jaxreg.analysis.skip_report"]  # Its keywords are the user's own.
 
 
-def test_each_function_documents_each_argument():
-    missing = [
-        (name, p.name)
-        for name, value in PUBLIC.items()
-        if inspect.isfunction(value)
-        for p in parameters(value)
-        if not re.search(rf"^ +\**{p.name}: ", value.__doc__, re.MULTILINE)
-    ]
-    assert missing == []
+def methods(name, cls):
+    """The public methods and properties that jaxreg wrote."""
+    for member, value in inspect.getmembers_static(cls):
+        fn = getattr(value, "fget", None) or getattr(value, "__func__", value)
+        is_ours = inspect.isfunction(fn) and fn.__module__.startswith("jaxreg")
+        if is_ours and (member == "__call__" or not member.startswith("_")):
+            yield f"{name}.{member}", fn
+
+
+METHODS = {
+    full: fn
+    for name, cls in PUBLIC.items()
+    if inspect.isclass(cls)
+    for full, fn in methods(name, cls)
+}
+
+
+def test_each_docstring_describes_each_argument():
+    missing = {
+        name: undescribed
+        for name, value in (PUBLIC | METHODS).items()
+        if (
+            undescribed := [
+                p.name
+                for p in parameters(value)
+                if p.name not in ("parent", "name") and not p.name.startswith("_")  # Linen's
+                if not re.search(rf"^ +\**{p.name}: ", value.__doc__ or "", re.MULTILINE)
+            ]
+        )
+    }
+    assert missing == {}
+
+
+def test_each_docstring_describes_the_result():
+    def is_silent(fn):
+        # With no arguments, the first line says it all.
+        needs_more = parameters(fn) and inspect.signature(fn).return_annotation is not None
+        return not fn.__doc__ or (needs_more and "Returns:" not in fn.__doc__)
+
+    functions = {name: fn for name, fn in PUBLIC.items() if inspect.isfunction(fn)} | METHODS
+    assert [name for name, fn in functions.items() if is_silent(fn)] == []
 
 
 def test_each_docstring_has_an_example():

@@ -17,14 +17,38 @@ from jaxreg._functional.shards import mapped_axes
 
 
 class BatchStats(NamedTuple):
-    """The running mean and variance of each feature."""
+    """The running statistics of `batch_norm`, as a named tuple.
+
+    Attributes:
+      mean: The running mean of each feature.
+      var: The running variance of each feature.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg
+      >>> stats = jaxreg.BatchStats(mean=jnp.array([3.0]), var=jnp.array([4.0]))
+      >>> y, _ = jaxreg.batch_norm(jnp.array([[7.0]]), stats, use_running_average=True)
+      >>> round(y.item(), 3)
+      2.0
+    """
 
     mean: jax.Array
     var: jax.Array
 
 
 def init_batch_stats(num_features: int) -> BatchStats:
-    """Running statistics before any batch: mean 0 and variance 1, in float32."""
+    """The running statistics of `batch_norm` before any batch.
+
+    Args:
+      num_features: The length of the feature axis.
+
+    Returns:
+      A `BatchStats` with mean 0 and variance 1, in float32.
+
+    Example:
+      >>> import jaxreg
+      >>> jaxreg.init_batch_stats(2).var.tolist()
+      [1.0, 1.0]
+    """
     size = checks.count("num_features", num_features)
     return BatchStats(jnp.zeros(size, jnp.float32), jnp.ones(size, jnp.float32))
 
@@ -46,7 +70,10 @@ def batch_norm(
     use_fast_variance: bool = False,
     dtype: DTypeLike | None = None,
 ) -> tuple[jax.Array, BatchStats]:
-    """`scale * (x - mean) / sqrt(var + epsilon) + bias` for each feature (Ioffe and Szegedy, 2015).
+    """Batch norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, across the batch.
+
+    In training, `mean` and `var` are the batch's, and each running statistic becomes
+    `momentum * old + (1 - momentum) * new`. At inference they are the running statistics.
 
     Args:
       x: The input. Statistics are taken over every axis but `axis`.
@@ -68,10 +95,15 @@ def batch_norm(
       The output and the new statistics.
 
     Example:
-      >>> x = jnp.array([[1.0], [1.0], [3.0], [3.0]])
-      >>> y, stats = batch_norm(x, init_batch_stats(1), use_running_average=False, epsilon=0.0)
+      >>> import jax.numpy as jnp, jaxreg
+      >>> x, stats = jnp.array([[1.0], [1.0], [3.0], [3.0]]), jaxreg.init_batch_stats(1)
+      >>> y, stats = jaxreg.batch_norm(x, stats, use_running_average=False, epsilon=0.0)
       >>> y.ravel().tolist()
       [-1.0, -1.0, 1.0, 1.0]
+
+    References:
+      Ioffe and Szegedy, 2015. Batch Normalization: Accelerating Deep Network Training by Reducing
+      Internal Covariate Shift. https://arxiv.org/abs/1502.03167
     """
     x, dtype = _checked(x, dtype, epsilon)
     keep = checks.fraction("momentum", momentum)
@@ -122,16 +154,36 @@ def layer_norm(
     use_fast_variance: bool = False,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """`scale * (x - mean) / sqrt(var + epsilon) + bias` within each example (Ba et al., 2016).
+    """Layer norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, within each example.
 
-    Statistics are taken over `axis`. `scale` and `bias` have the shape of `feature_axis`, which
-    is `axis` by default, or they broadcast to `x`, as adaptive norm's `(batch, 1, features)` does.
-    `scale_offset` is added to a given `scale` in at least float32: pass 1.0 for `1 + scale`. The
-    other arguments are as in `batch_norm`.
+    The statistics are computed in at least float32, and stay accurate when the mean is far larger
+    than the spread.
+
+    Args:
+      x: The input.
+      scale: A factor for each feature, or None. It may also be any array that broadcasts to `x`,
+        such as adaptive norm's `(batch, 1, features)`.
+      bias: An offset, in the same forms.
+      axis: The axes to take statistics over.
+      epsilon: Added to the variance.
+      mask: True for the entries that count in the statistics. It broadcasts to `x`.
+      feature_axis: The axes along which `scale` has its entries. The default is `axis`.
+      scale_offset: Added to a given `scale`, in at least float32. Pass 1.0 for Gemma's `1 + scale`.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      dtype: The dtype of the output. The default is that of `x`.
+
+    Returns:
+      The normalised array, of the shape of `x`.
 
     Example:
-      >>> layer_norm(10_000 + jnp.array([1.0, 1.0, 3.0, 3.0]), epsilon=0.0).tolist()
+      >>> import jax.numpy as jnp, jaxreg
+      >>> jaxreg.layer_norm(10_000 + jnp.array([1.0, 1.0, 3.0, 3.0]), epsilon=0.0).tolist()
       [-1.0, -1.0, 1.0, 1.0]
+
+    References:
+      Ba, Kiros and Hinton, 2016. Layer Normalization. https://arxiv.org/abs/1607.06450
     """
     x, dtype = _checked(x, dtype, epsilon)
     reduced, features = _reduced_and_features(x, axis, feature_axis)
@@ -155,14 +207,35 @@ def rms_norm(
     axis_index_groups: Any = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """`scale * x / sqrt(mean(x²) + epsilon)` (Zhang and Sennrich, 2019).
+    """RMS norm: `scale * x / sqrt(mean(x²) + epsilon)`, within each example.
 
-    The arguments are as in `layer_norm`. Gemma's form is `scale_offset=1.0`.
+    It is layer norm with no centring and no bias. The mean square is computed in at least float32.
+
+    Args:
+      x: The input.
+      scale: A factor for each feature, or None. It may also be any array that broadcasts to `x`,
+        such as adaptive norm's `(batch, 1, features)`.
+      axis: The axes to take statistics over.
+      epsilon: Added to the mean square.
+      mask: True for the entries that count in the statistics. It broadcasts to `x`.
+      feature_axis: The axes along which `scale` has its entries. The default is `axis`.
+      scale_offset: Added to a given `scale`, in at least float32. Pass 1.0 for Gemma's `1 + scale`.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      dtype: The dtype of the output. The default is that of `x`.
+
+    Returns:
+      The normalised array, of the shape of `x`.
 
     Example:
+      >>> import jax.numpy as jnp, jaxreg
       >>> x, scale = jnp.array([2.0, -2.0]), jnp.array([0.0, 0.5])
-      >>> rms_norm(x, scale, scale_offset=1, epsilon=0).tolist()
+      >>> jaxreg.rms_norm(x, scale, scale_offset=1, epsilon=0).tolist()
       [1.0, -1.5]
+
+    References:
+      Zhang and Sennrich, 2019. Root Mean Square Layer Normalization.
+      https://arxiv.org/abs/1910.07467
     """
     x, dtype = _checked(x, dtype, epsilon)
     reduced, features = _reduced_and_features(x, axis, feature_axis)
@@ -189,11 +262,38 @@ def group_norm(
     use_fast_variance: bool = False,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """Layer norm within each of `num_groups` groups of channels (Wu and He, 2018).
+    """Group norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, within groups of channels.
 
-    The channels are on `feature_axis`: -1 for channels last, and 1 for channels first. Statistics
-    are taken over `axis`, which must include the channels and by default is every axis but the
-    first. The other arguments are as in `layer_norm`.
+    Each example's channels are split into groups, and each group has its own `mean` and `var`,
+    taken over its channels and all positions. They are computed in at least float32.
+
+    Args:
+      x: The input, with the batch on its first axis.
+      scale: A factor for each channel, an array that broadcasts to `x`, or None.
+      bias: An offset, in the same forms.
+      num_groups: The number of groups, which must divide the number of channels.
+      axis: The axes to take statistics over, which must include the channels. The default is every
+        axis but the first.
+      epsilon: Added to the variance.
+      mask: True for the entries that count in the statistics. It broadcasts to `x`.
+      feature_axis: The axis of the channels: -1 for channels last, and 1 for channels first.
+      scale_offset: Added to a given `scale`, in at least float32. Pass 1.0 for Gemma's `1 + scale`.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      dtype: The dtype of the output. The default is that of `x`.
+
+    Returns:
+      The normalised array, of the shape of `x`.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg
+      >>> x = jnp.array([[1.0, 3.0, 10.0, 14.0]])
+      >>> jaxreg.group_norm(x, num_groups=2, epsilon=0.0).tolist()
+      [[-1.0, 1.0, -1.0, 1.0]]
+
+    References:
+      Wu and He, 2018. Group Normalization. https://arxiv.org/abs/1803.08494
     """
     x, dtype = _checked(x, dtype, epsilon)
     channel = channel_axis(feature_axis, x.ndim)

@@ -48,7 +48,11 @@ class Comparison:
         return {name: scoring[name] for name in ("metric", "higher_is_better")} | fields
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Saves a figure of the scores, the times and the measures. It needs matplotlib."""
+        """Saves a figure of the scores, the times and the measures. It needs matplotlib.
+
+        Args:
+          path: The file to write, such as `"comparison.png"`.
+        """
         save_plot(path, self.variants, self.references, self._scoring)
 
     def __repr__(self) -> str:

@@ -33,18 +33,25 @@ def _checked(rates: Any, mode: StackMode) -> np.ndarray:
 def enumerate_gates(
     rates: ArrayLike, *, mode: StackMode = "batch"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Every pattern of `L = len(rates)` gates, for `L` up to 20, with its probability.
+    """Every pattern of kept and dropped blocks, with its probability.
 
-    The gates are independent, or with `mode="fixed-depth"` those of `sample_layers`, for `L` up
-    to 8.
+    With independent gates, a pattern's probability is the product of `1 - rate` over its kept
+    blocks and `rate` over its dropped ones. It takes up to 20 blocks, or 8 at fixed depth.
+
+    Args:
+      rates: The drop rate of each of the `L` blocks. They must be concrete.
+      mode: `"fixed-depth"` for the gates of `sample_layers`. In any other mode, the gates that an
+        example meets are independent.
 
     Returns:
       Booleans of shape `(2**L, L)`, counting up in binary from all dropped to all kept, and
       float64 probabilities of shape `(2**L,)`.
 
     Example:
-      >>> enumerate_gates([0.2, 0.5])[1].tolist()
-      [0.1, 0.1, 0.4, 0.4]
+      >>> from jaxreg.analysis import enumerate_gates
+      >>> gates, probabilities = enumerate_gates([0.2, 0.5])
+      >>> gates.astype(int).tolist(), probabilities.tolist()
+      ([[0, 0], [0, 1], [1, 0], [1, 1]], [0.1, 0.1, 0.4, 0.4])
     """
     rates = _checked(rates, mode)
     if len(rates) > (limit := MAX_FIXED_DEPTH if mode == "fixed-depth" else MAX_DEPTH):
@@ -76,15 +83,27 @@ def _fixed_depth_probabilities(rates: np.ndarray) -> np.ndarray:
 def expectation(
     fn: Callable[[jax.Array], X | Host], rates: ArrayLike, *, mode: StackMode = "batch"
 ) -> X:
-    """The exact mean of `fn(gates)` over all patterns, for up to 20 gates.
+    """The exact mean over all patterns of gates: `sum(probability(gates) * fn(gates))`.
 
-    `fn` maps a boolean vector to a pytree of arrays, and must be jittable. Patterns run one at a
-    time, so memory does not grow with their number and dropped branches are skipped. Patterns of
-    probability zero are not run. `mode` is as in `enumerate_gates`.
+    It takes up to 20 blocks, or 8 at fixed depth. Patterns run one at a time, so memory does not
+    grow with their number and dropped branches are skipped. Those of probability zero are not run.
+
+    Args:
+      fn: A jittable function from `L` Booleans, True for kept, to a pytree of arrays.
+      rates: The drop rate of each of the `L` blocks. They must be concrete.
+      mode: `"fixed-depth"` for the gates of `sample_layers`. In any other mode, the gates that an
+        example meets are independent.
+
+    Returns:
+      The mean, with the structure of `fn`'s result, in at least float32.
 
     Example:
+      >>> from jaxreg.analysis import expectation
       >>> round(float(expectation(lambda gates: gates.sum(), [0.2, 0.5])), 6)
       1.3
+
+    References:
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
     gates, probabilities = enumerate_gates(rates, mode=mode)
     possible = probabilities > 0
@@ -115,11 +134,21 @@ def expectation(
 
 
 def depth_distribution(rates: ArrayLike, *, mode: StackMode = "batch") -> np.ndarray:
-    """The probability that exactly `0, 1, ..., L` branches are active, in float64.
+    """The distribution of the number of blocks that a training step keeps.
 
-    The gates are independent, or with `mode="fixed-depth"` those of `sample_layers`.
+    With independent gates it is the convolution of `[rate, 1 - rate]` over the blocks. At fixed
+    depth it lies on the two whole numbers around `sum(1 - rates)`.
+
+    Args:
+      rates: The drop rate of each of the `L` blocks. They must be concrete.
+      mode: `"fixed-depth"` for the gates of `sample_layers`. In any other mode, the gates that an
+        example meets are independent.
+
+    Returns:
+      The probabilities that exactly `0, 1, ..., L` blocks are kept, in float64.
 
     Example:
+      >>> from jaxreg.analysis import depth_distribution
       >>> depth_distribution([0.2, 0.5]).tolist()
       [0.1, 0.5, 0.4]
     """

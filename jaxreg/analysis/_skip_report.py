@@ -48,9 +48,20 @@ _NOTHING = (
 
 @dataclasses.dataclass(frozen=True)
 class SkipReport:
-    """Matmul and convolution work of one device with every branch kept, and notes on the rest.
+    """What `skip_report` returns. It prints as a sentence, followed by the reasons.
 
-    `uncounted` names the operations of unknown size, such as solvers and custom kernels.
+    Attributes:
+      total_flops: The matmul and convolution work of one device, with every branch kept.
+      skippable_flops: The part of that work that sits behind conditionals.
+      reasons: Sentences that say why other work cannot be skipped, and what to change.
+      uncounted: The names of operations of unknown size, such as solvers and custom kernels.
+
+    Example:
+      >>> import jax.numpy as jnp
+      >>> from jaxreg.analysis import skip_report
+      >>> report = skip_report(jnp.matmul, jnp.ones((2, 3)), jnp.ones((3, 4)))
+      >>> int(report.total_flops), report.skippable_fraction
+      (48, 0.0)
     """
 
     total_flops: float
@@ -74,9 +85,28 @@ class SkipReport:
 def skip_report(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> SkipReport:
     """Compiles `fn(*args, **kwargs)`, without running it, and reports what it can skip.
 
-    `fn` is any jittable function, or one that is already jitted, such as a training step or a
-    function under `equinox.filter_jit`. Loops count once for each trip, and a conditional counts as
-    its costliest arm.
+    It counts the FLOPs of matmuls and convolutions in the optimised program, and those of them that
+    sit behind a conditional. A loop counts once for each trip, and a conditional at its most
+    expensive outcome. Fixed depth and subset mode need no conditional, and show as a smaller total.
+
+    Args:
+      fn: Any jittable function, or one that is already jitted, such as a training step or a
+        function under `nnx.jit` or `equinox.filter_jit`.
+      *args: Its arguments. Pass keys and gates here, since the compiler may fold a constant gate.
+      **kwargs: Its keyword arguments.
+
+    Returns:
+      A `SkipReport`, which you can print.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxreg
+      >>> from jaxreg.analysis import skip_report
+      >>> def block(key, w, x):
+      ...     branch = lambda x: x @ w
+      ...     return jaxreg.residual(key, branch, x, rate=0.3, mode="batch", deterministic=False)
+      >>> report = skip_report(block, jax.random.key(0), jnp.ones((16, 16)), jnp.ones((8, 16)))
+      >>> report.skippable_fraction
+      1.0
     """
     traced = fn.trace(*args, **kwargs) if hasattr(fn, "trace") else _trace(fn, args, kwargs)
     operations = heavy_operations(traced.lower().compile().as_text())

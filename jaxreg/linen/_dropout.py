@@ -50,6 +50,17 @@ class Dropout(nn.Dropout):
         *,
         rate: ArrayLike | None = None,
     ) -> jax.Array:
+        """Drops elements.
+
+        Args:
+          inputs: An array.
+          deterministic: True at inference, if the module was not given it.
+          rng: The key of the draw, in place of one from `rng_collection`.
+          rate: Overrides the module's rate. It may be traced.
+
+        Returns:
+          `inputs`, scaled where it is kept and zero where it is dropped.
+        """
         deterministic = resolve_flag(self, "deterministic", deterministic)
         rate = self.rate if rate is None else rate
         checked = checks.fraction("rate", rate)

@@ -86,16 +86,18 @@ class _Wrapper(nn.Module, Generic[HasAux]):
         gate_key: Key = None,
         **kwargs: object,
     ) -> PyTree:
-        """Runs the block. Further arguments and keywords go to the module that it gates.
+        """Runs the block.
 
         Args:
           x: An array, or a pytree of arrays that share the gate. Row gates need the batch on the
             first axis of each.
+          *args: Further arguments for the module that it gates.
           deterministic: True at inference, if the module was not given it. It also reaches an inner
             module whose signature names it.
           rate: Overrides the module's rate. It may be traced.
           gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
           gate_key: The key of the draw, in place of one from `rng_collection`.
+          **kwargs: Further keywords for the module that it gates.
 
         Returns:
           The output, or `(output, aux)` with `has_aux`.

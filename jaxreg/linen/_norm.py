@@ -61,11 +61,43 @@ def _arguments(module: Any, x: Any, feature_axes: Any, mask: Any, **given: Any) 
 
 
 class BatchNorm(nn.BatchNorm):
-    """`flax.linen.BatchNorm`, with two more fields.
+    """Batch norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, across the batch.
 
-    `frozen=True` always normalises with the running statistics and never updates them, whatever
-    `use_running_average` says. `unbiased_running_var` is as in `jaxreg.batch_norm`.
-    A call can bring a `scale` and `bias` that broadcast to `x`, if the layer learns none.
+    It is a drop-in subclass of `flax.linen.BatchNorm`, computed by `jaxreg.batch_norm`. Unlike
+    Flax's, its variance stays accurate by default when the mean is large. In training, each running
+    statistic becomes `momentum * old + (1 - momentum) * new`. They are in the collection
+    `"batch_stats"`.
+
+    Args:
+      use_running_average: True to normalise with the running statistics, as at inference. Give it
+        here or to the call, and not to both.
+      axis: The feature axis. Statistics are taken over all the others.
+      momentum: The share of the old statistics that an update keeps. PyTorch's 0.1 is 0.9 here.
+      epsilon: Added to the variance.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_bias: Whether to learn `bias`. If not, a call may pass one.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      bias_init: The initialiser of `bias`.
+      scale_init: The initialiser of `scale`.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      force_float32_reductions: False lets the running statistics be stored in a narrower dtype, as
+        in Flax. They are always computed in at least float32.
+      unbiased_running_var: Whether the running variance divides by `n - 1`, as PyTorch's does.
+      frozen: True to normalise with the running statistics and never update them, in training too.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxreg.linen
+      >>> norm = jaxreg.linen.BatchNorm(use_running_average=False, epsilon=0.0)
+      >>> y, variables = norm.init_with_output(jax.random.key(0), jnp.array([[1.0], [3.0]]))
+      >>> y.tolist()
+      [[-1.0], [1.0]]
+
+    References:
+      Ioffe and Szegedy, 2015. Batch Normalization: Accelerating Deep Network Training by Reducing
+      Internal Covariate Shift. https://arxiv.org/abs/1502.03167
     """
 
     use_fast_variance: bool = False
@@ -74,7 +106,15 @@ class BatchNorm(nn.BatchNorm):
 
     @classmethod
     def like_pytorch(cls, *, momentum: float = 0.1, **kwargs: Any) -> Self:
-        """A layer that updates its statistics as PyTorch's does, given PyTorch's `momentum`."""
+        """A layer that updates its statistics as PyTorch's does.
+
+        Args:
+          momentum: PyTorch's `momentum`: the share of the new statistics in an update.
+          **kwargs: The constructor's other arguments.
+
+        Returns:
+          A layer with `1 - momentum` as its own momentum, and an unbiased running variance.
+        """
         keep: Any = 1 - checks.fraction("momentum", momentum)
         return cls(momentum=keep, unbiased_running_var=True, **kwargs)
 
@@ -88,6 +128,18 @@ class BatchNorm(nn.BatchNorm):
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises `x`, and in training updates the running statistics.
+
+        Args:
+          x: The input.
+          use_running_average: True at inference, if the layer was not given it.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+          bias: An offset that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         running = self.frozen or resolve_flag(self, "use_running_average", use_running_average)
         shape = _feature_shape(x, self.axis)
         dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
@@ -112,10 +164,38 @@ class BatchNorm(nn.BatchNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """`flax.linen.LayerNorm`, computed by `jaxreg.layer_norm`.
+    """Layer norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, within each example.
 
-    `scale_offset=1.0` multiplies by `1 + scale`, and `scale` then starts at zero. For adaptive
-    norm, build it with `use_scale=False, use_bias=False`, and pass `scale` and `bias` to each call.
+    It is a drop-in subclass of `flax.linen.LayerNorm`, computed by `jaxreg.layer_norm`. Unlike
+    Flax's, its variance stays accurate by default when the mean is large.
+
+    Args:
+      epsilon: Added to the variance.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_bias: Whether to learn `bias`. If not, a call may pass one.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      bias_init: The initialiser of `bias`.
+      scale_init: The initialiser of `scale`.
+      reduction_axes: The axes to take statistics over.
+      feature_axes: The axes along which the parameters have their entries.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      force_float32_reductions: It has no effect: statistics are always computed in at least
+        float32.
+      scale_offset: Added to `scale`. With 1.0 the layer multiplies by Gemma's `1 + scale`, and
+        `scale` starts at zero.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxreg.linen
+      >>> norm = jaxreg.linen.LayerNorm(epsilon=0.0)
+      >>> y, variables = norm.init_with_output(jax.random.key(0), jnp.array([1.0, 3.0]))
+      >>> y.tolist()
+      [-1.0, 1.0]
+
+    References:
+      Ba, Kiros and Hinton, 2016. Layer Normalization. https://arxiv.org/abs/1607.06450
     """
 
     use_fast_variance: bool = False
@@ -130,6 +210,17 @@ class LayerNorm(nn.LayerNorm):
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises `x`.
+
+        Args:
+          x: The input.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+          bias: An offset that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         return layer_norm(
             x,
             axis=self.reduction_axes,
@@ -141,10 +232,36 @@ class LayerNorm(nn.LayerNorm):
 
 
 class RMSNorm(nn.RMSNorm):
-    """`flax.linen.RMSNorm`, computed by `jaxreg.rms_norm`.
+    """RMS norm: `scale * x / sqrt(mean(x²) + epsilon)`, within each example.
 
-    `scale_offset=1.0` multiplies by Gemma's `1 + scale`, and `scale` then starts at zero. With
-    `use_scale=False`, a call can bring a `scale` that broadcasts to `x`.
+    It is a drop-in subclass of `flax.linen.RMSNorm`, computed by `jaxreg.rms_norm`.
+
+    Args:
+      epsilon: Added to the mean square.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      scale_init: The initialiser of `scale`.
+      reduction_axes: The axes to take statistics over.
+      feature_axes: The axes along which the parameters have their entries.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: It has no effect, since no mean is subtracted.
+      force_float32_reductions: It has no effect: statistics are always computed in at least
+        float32.
+      scale_offset: Added to `scale`. With 1.0 the layer multiplies by Gemma's `1 + scale`, and
+        `scale` starts at zero.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxreg.linen
+      >>> norm = jaxreg.linen.RMSNorm(epsilon=0.0)
+      >>> y, variables = norm.init_with_output(jax.random.key(0), jnp.array([2.0, -2.0]))
+      >>> y.tolist()
+      [1.0, -1.0]
+
+    References:
+      Zhang and Sennrich, 2019. Root Mean Square Layer Normalization.
+      https://arxiv.org/abs/1910.07467
     """
 
     scale_offset: float = field(default=0.0, kw_only=True)
@@ -153,6 +270,16 @@ class RMSNorm(nn.RMSNorm):
     def __call__(
         self, x: Any, *, mask: jax.Array | None = None, scale: ArrayLike | None = None
     ) -> jax.Array:
+        """Normalises `x`.
+
+        Args:
+          x: The input.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         return rms_norm(
             x,
             axis=self.reduction_axes,
@@ -163,10 +290,42 @@ class RMSNorm(nn.RMSNorm):
 
 
 class GroupNorm(nn.GroupNorm):
-    """`flax.linen.GroupNorm`, computed by `jaxreg.group_norm`.
+    """Group norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, within groups of channels.
 
-    `feature_axis=1` takes channels first. `scale_offset=1.0` multiplies by `1 + scale`, and `scale`
-    then starts at zero. A call can bring a `scale` and `bias`, if the layer learns none.
+    It is a drop-in subclass of `flax.linen.GroupNorm`, computed by `jaxreg.group_norm`. Unlike
+    Flax's, its variance stays accurate by default when the mean is large.
+
+    Args:
+      num_groups: The number of groups. Set it to None to give `group_size`.
+      group_size: The number of channels in each group, in place of `num_groups`.
+      epsilon: Added to the variance.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_bias: Whether to learn `bias`. If not, a call may pass one.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      bias_init: The initialiser of `bias`.
+      scale_init: The initialiser of `scale`.
+      reduction_axes: The axes to take statistics over, which must include the channels. The default
+        is every axis but the first.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      force_float32_reductions: It has no effect: statistics are always computed in at least
+        float32.
+      feature_axis: The axis of the channels: -1 for channels last, and 1 for channels first.
+      scale_offset: Added to `scale`. With 1.0 the layer multiplies by Gemma's `1 + scale`, and
+        `scale` starts at zero.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jaxreg.linen
+      >>> norm = jaxreg.linen.GroupNorm(num_groups=2, epsilon=0.0)
+      >>> x = jnp.array([[1.0, 3.0, 10.0, 14.0]])
+      >>> y, variables = norm.init_with_output(jax.random.key(0), x)
+      >>> y.tolist()
+      [[-1.0, 1.0, -1.0, 1.0]]
+
+    References:
+      Wu and He, 2018. Group Normalization. https://arxiv.org/abs/1803.08494
     """
 
     use_fast_variance: bool = False
@@ -182,6 +341,17 @@ class GroupNorm(nn.GroupNorm):
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises `x`.
+
+        Args:
+          x: The input.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+          bias: An offset that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         groups, size = self.num_groups, self.group_size
         channels = x.shape[channel_axis(self.feature_axis, x.ndim)]
         if groups is None and size and channels % size == 0:

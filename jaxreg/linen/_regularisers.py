@@ -68,6 +68,17 @@ class DropTokens(nn.Module):
         *,
         rate: ArrayLike | None = None,
     ) -> tuple[jax.Array, jax.Array]:
+        """Drops tokens.
+
+        Args:
+          x: The tokens, of shape `(batch, tokens, features...)`.
+          deterministic: True at inference, if the module was not given it.
+          rng: The key of the draw, in place of one from `rng_collection`.
+          rate: Overrides the module's rate. It cannot be traced.
+
+        Returns:
+          The kept tokens, and their positions in `x`, of shape `(batch, kept)`.
+        """
         key, common = _draw(self, deterministic, rate, rng)
         return drop_tokens(key, x, num_prefix=self.num_prefix, **common)
 
@@ -114,6 +125,17 @@ class DropBlock(nn.Module):
         *,
         rate: ArrayLike | None = None,
     ) -> jax.Array:
+        """Drops blocks.
+
+        Args:
+          x: Feature maps, with the batch first and the channels last.
+          deterministic: True at inference, if the module was not given it.
+          rng: The key of the draw, in place of one from `rng_collection`.
+          rate: Overrides the module's rate. It may be traced.
+
+        Returns:
+          `x`, rescaled where it is kept and zero where it is dropped.
+        """
         key, common = _draw(self, deterministic, rate, rng)
         return drop_block(
             key, x, block_size=self.block_size, share_channels=self.share_channels, **common
@@ -148,6 +170,14 @@ class LayerScale(nn.Module):
 
     @nn.compact
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Scales each channel.
+
+        Args:
+          x: An array with the channels last.
+
+        Returns:
+          `scale * x`.
+        """
         init = nn.initializers.constant(checked_init_value(self.init_value))
         scale = self.param("scale", init, jnp.shape(x)[-1:], self.param_dtype)
         return layer_scale(x, scale, self.dtype)

@@ -130,10 +130,11 @@ class LayerStack(nn.Module, Generic[HasAux]):
         per_layer: Mapping[str, PyTree] | None = None,
         **kwargs: object,
     ) -> PyTree:
-        """Runs the stack. Further arguments and keywords go to every layer.
+        """Runs the stack.
 
         Args:
           x: An array, or a pytree of arrays.
+          *args: Further arguments, the same for every layer.
           deterministic: True at inference, if the module was not given it. It also reaches a layer
             whose signature names it.
           rates: Overrides the module's rates.
@@ -141,6 +142,7 @@ class LayerStack(nn.Module, Generic[HasAux]):
             draw.
           layers: At inference, the increasing indices of the only layers to run.
           per_layer: Keyword arguments of the layer, each stacked on axis 0.
+          **kwargs: Further keywords, the same for every layer.
 
         Returns:
           The output, or `(output, aux)` with `has_aux`, where `aux` is stacked on axis 0.

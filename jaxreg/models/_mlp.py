@@ -34,10 +34,36 @@ class FeedForward(nnx.Module):
 
 
 class ResidualMLP(GatedNetwork):
-    """`depth` gated feed-forward blocks. Each example is flattened to `in_features` values.
+    """A stack of gated feed-forward blocks: `x + gate * dense(gelu(dense(norm(x))))`.
 
-    With `zero_init` each branch starts at zero, through its last dense layer. `gating` holds
-    the keywords of `GatedNetwork`.
+    Args:
+      in_features: The number of values in one example, which is flattened.
+      num_classes: The number of outputs.
+      depth: The number of blocks.
+      width: The size of `x` between the blocks. Inside one it is four times as large.
+      norm: The kind of norm: `"batch"`, `"layer"` or `"none"`.
+      dropout: The rate of dropout inside each branch.
+      zero_init: Whether each branch starts at zero, through its last dense layer.
+      dtype: The dtype to compute in, such as `jnp.bfloat16`. The parameters stay float32.
+      rate: The drop probability, which `schedule` turns into a rate for each block.
+      schedule: How the rate grows with depth, as in `jaxreg.drop_rates`.
+      mode: `"batch"` for one gate for the batch, `"row"` or `"subset"` for a gate for each example,
+        or `"fixed-depth"` to keep nearly the same number of layers in every step.
+      scaling: `"inverted"` divides a kept branch by its chance of being kept, `"original"`
+        multiplies it by that chance at inference, and `"none"` does neither.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        chooses as `jaxreg.scan_layers` does.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps, as in `jaxreg.scan_layers`.
+      gates_per_layer: Leave it at 1: a block has one branch.
+      rngs: The source of the initial weights, and of the keys for gates and dropout.
+
+    Example:
+      >>> from flax import nnx
+      >>> from jaxreg.models import ResidualMLP
+      >>> build = lambda: ResidualMLP(64, 10, depth=4, rngs=nnx.Rngs(0))
+      >>> nnx.eval_shape(build).rates  # The model, without making its weights.
+      (0.125, 0.25, 0.375, 0.5)
     """
 
     def __init__(

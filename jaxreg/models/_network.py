@@ -37,11 +37,35 @@ def make_last_linear(inputs: int, outputs: int, zero: bool, dtype: Any, rngs: nn
 
 
 class GatedNetwork(Gated):
-    """A network with `num_gates` gated branches.
+    """The base of the reference networks, which holds their gates. Build one of its subclasses.
 
-    `rate` and `schedule` are as in `jaxreg.drop_rates`, and the other arguments as in
-    `jaxreg.scan_layers`. `rates` holds the drop rate of each branch, from input to output. With
+    The attribute `rates` has the drop rate of each branch, from input to output. With
     `mode="fixed-depth"` each stack draws its own layers, and the branches of a layer share a gate.
+
+    Args:
+      num_gates: The number of gated branches.
+      rate: The drop probability, which `schedule` turns into a rate for each layer.
+      schedule: How the rate grows with depth, as in `jaxreg.drop_rates`.
+      mode: `"batch"` for one gate for the batch, `"row"` or `"subset"` for a gate for each example,
+        or `"fixed-depth"` to keep nearly the same number of layers in every step.
+      scaling: `"inverted"` divides a kept branch by its chance of being kept, `"original"`
+        multiplies it by that chance at inference, and `"none"` does neither.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        chooses as `jaxreg.scan_layers` does.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps, as in `jaxreg.scan_layers`.
+      gates_per_layer: How many branches in a row make one layer, and have the same rate.
+      rngs: The source of the gates' keys.
+
+    Example:
+      >>> import jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jaxreg.models import ResidualMLP
+      >>> def logits():
+      ...     model = ResidualMLP(3, 2, depth=2, rngs=nnx.Rngs(0))
+      ...     return model(jnp.ones((5, 3)), gates=[True, False])  # Only the first block.
+      >>> nnx.eval_shape(logits).shape
+      (5, 2)
     """
 
     _rate_name = "rates"
@@ -80,11 +104,16 @@ class GatedNetwork(Gated):
         gates: ArrayLike | None = None,
         layers: Sequence[int] | None = None,
     ) -> jax.Array:
-        """The logits.
+        """Runs the network.
 
-        `rate` takes the place of the constructor's, and may be traced except at fixed depth.
-        `gates`, one for each branch, apply as in training in place of a draw. At inference,
-        `layers` names the only blocks or transformer layers to run, counted from 0.
+        Args:
+          x: A batch of inputs.
+          rate: Takes the place of the constructor's. It may be traced, except at fixed depth.
+          gates: A Boolean for each branch, to apply as in training in place of a draw.
+          layers: At inference, the only blocks or transformer layers to run, counted from 0.
+
+        Returns:
+          The logits, in float32, of shape `(batch, num_classes)`.
         """
         return self.with_active_depth(x, rate=rate, gates=gates, layers=layers)[0]
 
@@ -96,7 +125,17 @@ class GatedNetwork(Gated):
         gates: ArrayLike | None = None,
         layers: Sequence[int] | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """The logits, and the number of branches that the average example went through."""
+        """Runs the network, and counts the branches that it kept.
+
+        Args:
+          x: A batch of inputs.
+          rate: Takes the place of the constructor's. It may be traced, except at fixed depth.
+          gates: A Boolean for each branch, to apply as in training in place of a draw.
+          layers: At inference, the only blocks or transformer layers to run, counted from 0.
+
+        Returns:
+          The logits, and the number of branches that the average example went through.
+        """
         x, own = jnp.asarray(x), self._gates(rate, gates, layers)
         active = self._kept(own, len(x)).mean(dtype=jnp.float32) * len(self.rates)
         return self._forward(x, own).astype(jnp.float32), active

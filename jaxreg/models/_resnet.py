@@ -83,15 +83,49 @@ def _pool_and_pad(x: jax.Array) -> jax.Array:
 
 
 class ResNet(GatedNetwork):
-    """A ResNet of `depth = 6n+2` layers for images of shape (batch, height, width, channels).
+    """The CIFAR ResNet, whose blocks compute `relu(shortcut(x) + gate * branch(x))`.
 
-    It has three stages of `n` gated blocks, with `width`, twice and four times as many channels.
-    The gates are `GatedNetwork`'s; the paper uses `scaling="original"`.
+    It takes images of shape `(batch, height, width, channels)`, and has three stages of `n` blocks.
+    A branch has two 3x3 convolutions, each with a norm. The paper uses `scaling="original"`.
 
-    With `zero_init` each branch starts at zero, through its last norm's scale, or with
-    `norm="none"` its last convolution. The channels that a downsampling block adds are left out,
-    since they have no shortcut and would never learn. With `drop_downsampling=False` those two
-    blocks have the rate 0, and the others keep their rates and gates.
+    Args:
+      in_channels: The number of channels in an image.
+      num_classes: The number of outputs.
+      depth: The number of layers, `6n + 2`, such as 20, 56 or 110.
+      width: The channels of the first stage. The others have twice and four times as many.
+      norm: The kind of norm: `"batch"`, `"layer"` or `"none"`.
+      dropout: The rate of dropout inside each branch.
+      zero_init: Whether each branch starts at zero, through its last norm's scale, or with
+        `norm="none"` its last convolution. The channels that a downsampling block adds are left
+        out, since they have no shortcut and would never learn.
+      drop_downsampling: False gives the two blocks that downsample the rate 0. The others keep
+        their rates and gates.
+      dtype: The dtype to compute in, such as `jnp.bfloat16`. The parameters stay float32.
+      rate: The drop probability, which `schedule` turns into a rate for each block.
+      schedule: How the rate grows with depth, as in `jaxreg.drop_rates`.
+      mode: `"batch"` for one gate for the batch, `"row"` or `"subset"` for a gate for each example,
+        or `"fixed-depth"` to keep nearly the same number of layers in every step.
+      scaling: `"inverted"` divides a kept branch by its chance of being kept, `"original"`
+        multiplies it by that chance at inference, and `"none"` does neither.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        chooses as `jaxreg.scan_layers` does.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps, as in `jaxreg.scan_layers`.
+      gates_per_layer: Leave it at 1: a block has one branch.
+      rngs: The source of the initial weights, and of the keys for gates and dropout.
+
+    Example:
+      >>> from flax import nnx
+      >>> from jaxreg.models import ResNet
+      >>> build = lambda: ResNet(3, 10, depth=8, rate=0.75, rngs=nnx.Rngs(0))
+      >>> nnx.eval_shape(build).rates  # The model, without making its weights.
+      (0.25, 0.5, 0.75)
+
+    References:
+      He et al., 2016. Deep Residual Learning for Image Recognition.
+      https://arxiv.org/abs/1512.03385
+
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
     def __init__(

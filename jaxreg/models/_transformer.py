@@ -70,13 +70,44 @@ class _Layer(nnx.Module):
 
 
 class Transformer(GatedNetwork):
-    """An encoder of `depth` layers, whose tokens are averaged for the output.
+    """An encoder whose layers add `gate * attention(norm(x))` and then `gate * mlp(norm(x))`.
 
-    `input_shape` is (height, width, channels) for images, cut into squares of side `patch`, or
-    (time, features) for sequences, cut into runs of `patch` steps. The defaults are ViT-Tiny's
-    sizes. Both gates of a layer have the same rate, as in timm, and at fixed depth they are one.
-    `dtype=jnp.bfloat16` computes in bfloat16 with float32 parameters. With `zero_init` each branch
-    starts at zero, through its last dense layer. The gates are `GatedNetwork`'s.
+    The tokens are averaged for the output, and the defaults are ViT-Tiny's sizes. Both gates of a
+    layer have the same rate, as in timm, and at fixed depth they are one gate.
+
+    Args:
+      input_shape: `(height, width, channels)` for images, or `(time, features)` for sequences.
+      num_classes: The number of outputs.
+      depth: The number of layers.
+      width: The size of a token.
+      heads: The number of attention heads, which must divide `width`.
+      patch: The side of the square of pixels, or the number of time steps, that makes a token.
+      norm: The kind of norm: `"batch"`, `"layer"` or `"none"`.
+      dropout: The rate of dropout inside each branch.
+      zero_init: Whether each branch starts at zero, through its last dense layer.
+      dtype: The dtype to compute in, such as `jnp.bfloat16`. The parameters stay float32.
+      rate: The drop probability, which `schedule` turns into a rate for each layer.
+      schedule: How the rate grows with depth, as in `jaxreg.drop_rates`.
+      mode: `"batch"` for one gate for the batch, `"row"` or `"subset"` for a gate for each example,
+        or `"fixed-depth"` to keep nearly the same number of layers in every step.
+      scaling: `"inverted"` divides a kept branch by its chance of being kept, `"original"`
+        multiplies it by that chance at inference, and `"none"` does neither.
+      execution: `"skip"` does not run dropped work, and `"mask"` runs and discards it. `"auto"`
+        chooses as `jaxreg.scan_layers` does.
+      axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
+      remat: What the backward pass keeps, as in `jaxreg.scan_layers`.
+      rngs: The source of the initial weights, and of the keys for gates and dropout.
+
+    Example:
+      >>> from flax import nnx
+      >>> from jaxreg.models import Transformer
+      >>> build = lambda: Transformer((32, 32, 3), 10, depth=2, rngs=nnx.Rngs(0))
+      >>> nnx.eval_shape(build).rates  # The model, without making its weights.
+      (0.25, 0.25, 0.5, 0.5)
+
+    References:
+      Dosovitskiy et al., 2021. An Image is Worth 16x16 Words: Transformers for Image Recognition
+      at Scale. https://arxiv.org/abs/2010.11929
     """
 
     def __init__(

@@ -71,6 +71,17 @@ class Dropout(nnx.Dropout):
         rngs: Rngs = None,
         rate: ArrayLike | None = None,
     ) -> jax.Array:
+        """Drops elements.
+
+        Args:
+          inputs: An array.
+          deterministic: Overrides the module's flag.
+          rngs: A key or a source of keys, in place of the module's own.
+          rate: Overrides the module's rate. It may be traced.
+
+        Returns:
+          `inputs`, scaled where it is kept and zero where it is dropped.
+        """
         deterministic = resolve_flag(self, "deterministic", deterministic)
         rate = self.rate if rate is None else rate
         checked = checks.fraction("rate", rate)

@@ -121,17 +121,19 @@ class _Wrapper(_Gate, Generic[HasAux]):
         rngs: Rngs = None,
         **kwargs: object,
     ) -> PyTree:
-        """Runs the block. Further arguments and keywords go to the module that it gates.
+        """Runs the block.
 
         Args:
           x: An array, or a pytree of arrays that share the gate. Row gates need the batch on the
             first axis of each.
+          *args: Further arguments for the module that it gates.
           deterministic: Overrides the module's flag. It also reaches an inner module whose
             signature names it.
           rate: Overrides the module's rate. It may be traced.
           gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
           rngs: A key or a source of keys, in place of the module's own. It too reaches one that
             names it.
+          **kwargs: Further keywords for the module that it gates.
 
         Returns:
           The output, or `(output, aux)` with `has_aux`.

@@ -49,11 +49,45 @@ def _options(module: Any, mask: Any, *operands: Any) -> dict[str, Any]:
 
 
 class BatchNorm(nnx.BatchNorm):
-    """`flax.nnx.BatchNorm`, with two more arguments.
+    """Batch norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, across the batch.
 
-    `frozen=True` always normalises with the running statistics and never updates them, whatever
-    `model.train()` or the call says. `unbiased_running_var` is as in `jaxreg.batch_norm`.
-    A call can bring a `scale` and `bias` that broadcast to `x`, if the layer learns none.
+    It is a drop-in subclass of `flax.nnx.BatchNorm`, computed by `jaxreg.batch_norm`. Unlike
+    Flax's, its variance stays accurate by default when the mean is large. In training, each running
+    statistic becomes `momentum * old + (1 - momentum) * new`.
+
+    Args:
+      num_features: The number of features.
+      use_running_average: True to normalise with the running statistics, as at inference.
+        `train()`, `eval()` and `nnx.view` set it.
+      axis: The feature axis. Statistics are taken over all the others.
+      momentum: The share of the old statistics that an update keeps. PyTorch's 0.1 is 0.9 here.
+      epsilon: Added to the variance.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_bias: Whether to learn `bias`. If not, a call may pass one.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      bias_init: The initialiser of `bias`.
+      scale_init: The initialiser of `scale`.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      promote_dtype: Casts the input and the variables to a common dtype, as in Flax.
+      rngs: The source of keys for the initialisers.
+      bias_metadata: Metadata for `bias`, such as its sharding.
+      scale_metadata: Metadata for `scale`, such as its sharding.
+      unbiased_running_var: Whether the running variance divides by `n - 1`, as PyTorch's does.
+      frozen: True to normalise with the running statistics and never update them, in training too.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> norm = jaxreg.nnx.BatchNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))
+      >>> norm(jnp.array([[1.0], [3.0]])).tolist()
+      [[-1.0], [1.0]]
+
+    References:
+      Ioffe and Szegedy, 2015. Batch Normalization: Accelerating Deep Network Training by Reducing
+      Internal Covariate Shift. https://arxiv.org/abs/1502.03167
     """
 
     @extends(nnx.BatchNorm)
@@ -71,7 +105,16 @@ class BatchNorm(nnx.BatchNorm):
 
     @classmethod
     def like_pytorch(cls, num_features: int, *, momentum: float = 0.1, **kwargs: Any) -> Self:
-        """A layer that updates its statistics as PyTorch's does, given PyTorch's `momentum`."""
+        """A layer that updates its statistics as PyTorch's does.
+
+        Args:
+          num_features: The number of features.
+          momentum: PyTorch's `momentum`: the share of the new statistics in an update.
+          **kwargs: The constructor's other arguments.
+
+        Returns:
+          A layer with `1 - momentum` as its own momentum, and an unbiased running variance.
+        """
         keep = 1 - checks.fraction("momentum", momentum)
         return cls(num_features, momentum=keep, unbiased_running_var=True, **kwargs)
 
@@ -95,6 +138,18 @@ class BatchNorm(nnx.BatchNorm):
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises `x`, and in training updates the running statistics.
+
+        Args:
+          x: The input.
+          use_running_average: Overrides the layer's flag, unless it is frozen.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+          bias: An offset that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         running = self.frozen or resolve_flag(self, "use_running_average", use_running_average)
         x, _, _, scale, bias = _operands(
             self, x, self.axis, mean=None, var=None, scale=scale, bias=bias
@@ -118,10 +173,41 @@ class BatchNorm(nnx.BatchNorm):
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`flax.nnx.LayerNorm`, computed by `jaxreg.layer_norm`.
+    """Layer norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, within each example.
 
-    `scale_offset=1.0` multiplies by `1 + scale`, and `scale` then starts at zero. For adaptive
-    norm, build it with `use_scale=False, use_bias=False`, and pass `scale` and `bias` to each call.
+    It is a drop-in subclass of `flax.nnx.LayerNorm`, computed by `jaxreg.layer_norm`. Unlike
+    Flax's, its variance stays accurate by default when the mean is large.
+
+    Args:
+      num_features: The number of features.
+      epsilon: Added to the variance.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_bias: Whether to learn `bias`. If not, a call may pass one.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      bias_init: The initialiser of `bias`.
+      scale_init: The initialiser of `scale`.
+      reduction_axes: The axes to take statistics over.
+      feature_axes: The axes along which the parameters have their entries.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      promote_dtype: Casts the input and the variables to a common dtype, as in Flax.
+      rngs: The source of keys for the initialisers.
+      bias_metadata: Metadata for `bias`, such as its sharding.
+      scale_metadata: Metadata for `scale`, such as its sharding.
+      scale_offset: Added to `scale`. With 1.0 the layer multiplies by Gemma's `1 + scale`, and
+        `scale` starts at zero.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> norm = jaxreg.nnx.LayerNorm(2, epsilon=0.0, rngs=nnx.Rngs(0))
+      >>> norm(jnp.array([1.0, 3.0])).tolist()
+      [-1.0, 1.0]
+
+    References:
+      Ba, Kiros and Hinton, 2016. Layer Normalization. https://arxiv.org/abs/1607.06450
     """
 
     @extends(nnx.LayerNorm)
@@ -140,6 +226,17 @@ class LayerNorm(nnx.LayerNorm):
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises `x`.
+
+        Args:
+          x: The input.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+          bias: An offset that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         operands = _operands(self, x, self.feature_axes, scale=scale, bias=bias)
         return layer_norm(
             *operands,
@@ -152,10 +249,38 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`flax.nnx.RMSNorm`, computed by `jaxreg.rms_norm`.
+    """RMS norm: `scale * x / sqrt(mean(x²) + epsilon)`, within each example.
 
-    `scale_offset=1.0` multiplies by Gemma's `1 + scale`, and `scale` then starts at zero. With
-    `use_scale=False`, a call can bring a `scale` that broadcasts to `x`.
+    It is a drop-in subclass of `flax.nnx.RMSNorm`, computed by `jaxreg.rms_norm`.
+
+    Args:
+      num_features: The number of features.
+      epsilon: Added to the mean square.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      scale_init: The initialiser of `scale`.
+      reduction_axes: The axes to take statistics over.
+      feature_axes: The axes along which the parameters have their entries.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: It has no effect, since no mean is subtracted.
+      promote_dtype: Casts the input and the variables to a common dtype, as in Flax.
+      rngs: The source of keys for the initialisers.
+      scale_metadata: Metadata for `scale`, such as its sharding.
+      scale_offset: Added to `scale`. With 1.0 the layer multiplies by Gemma's `1 + scale`, and
+        `scale` starts at zero.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> norm = jaxreg.nnx.RMSNorm(2, epsilon=0.0, rngs=nnx.Rngs(0))
+      >>> norm(jnp.array([2.0, -2.0])).tolist()
+      [1.0, -1.0]
+
+    References:
+      Zhang and Sennrich, 2019. Root Mean Square Layer Normalization.
+      https://arxiv.org/abs/1910.07467
     """
 
     @extends(nnx.RMSNorm)
@@ -166,6 +291,16 @@ class RMSNorm(nnx.RMSNorm):
     def __call__(
         self, x: Any, mask: jax.Array | None = None, *, scale: ArrayLike | None = None
     ) -> jax.Array:
+        """Normalises `x`.
+
+        Args:
+          x: The input.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         operands = _operands(self, x, self.feature_axes, scale=scale)
         return rms_norm(
             *operands,
@@ -177,10 +312,44 @@ class RMSNorm(nnx.RMSNorm):
 
 
 class GroupNorm(nnx.GroupNorm):
-    """`flax.nnx.GroupNorm`, computed by `jaxreg.group_norm`.
+    """Group norm: `scale * (x - mean) / sqrt(var + epsilon) + bias`, within groups of channels.
 
-    `feature_axis=1` takes channels first. `scale_offset=1.0` multiplies by `1 + scale`, and `scale`
-    then starts at zero. A call can bring a `scale` and `bias`, if the layer learns none.
+    It is a drop-in subclass of `flax.nnx.GroupNorm`, computed by `jaxreg.group_norm`. Unlike
+    Flax's, its variance stays accurate by default when the mean is large.
+
+    Args:
+      num_features: The number of channels.
+      num_groups: The number of groups. Set it to None to give `group_size`.
+      group_size: The number of channels in each group, in place of `num_groups`.
+      epsilon: Added to the variance.
+      dtype: The dtype of the output. The default follows from the input and the parameters.
+      param_dtype: The dtype of the parameters.
+      use_bias: Whether to learn `bias`. If not, a call may pass one.
+      use_scale: Whether to learn `scale`. If not, a call may pass one.
+      bias_init: The initialiser of `bias`.
+      scale_init: The initialiser of `scale`.
+      reduction_axes: The axes to take statistics over, which must include the channels. The default
+        is every axis but the first.
+      axis_name: The `shard_map` or `vmap` axis to take statistics across, weighted by count.
+      axis_index_groups: Groups of devices along that axis, as in `lax.psum`.
+      use_fast_variance: True for Flax's `E[x²] - E[x]²`, which fails when the mean is large.
+      promote_dtype: Casts the input and the variables to a common dtype, as in Flax.
+      rngs: The source of keys for the initialisers.
+      bias_metadata: Metadata for `bias`, such as its sharding.
+      scale_metadata: Metadata for `scale`, such as its sharding.
+      feature_axis: The axis of the channels: -1 for channels last, and 1 for channels first.
+      scale_offset: Added to `scale`. With 1.0 the layer multiplies by Gemma's `1 + scale`, and
+        `scale` starts at zero.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> norm = jaxreg.nnx.GroupNorm(4, num_groups=2, epsilon=0.0, rngs=nnx.Rngs(0))
+      >>> norm(jnp.array([[1.0, 3.0, 10.0, 14.0]])).tolist()
+      [[-1.0, 1.0, -1.0, 1.0]]
+
+    References:
+      Wu and He, 2018. Group Normalization. https://arxiv.org/abs/1803.08494
     """
 
     @extends(nnx.GroupNorm)
@@ -205,6 +374,17 @@ class GroupNorm(nnx.GroupNorm):
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises `x`.
+
+        Args:
+          x: The input.
+          mask: True for the entries that count in the statistics. It broadcasts to `x`.
+          scale: A factor that broadcasts to `x`, for a layer that learns none.
+          bias: An offset that broadcasts to `x`, for a layer that learns none.
+
+        Returns:
+          The normalised array, of the shape of `x`.
+        """
         operands = _operands(self, x, self.feature_axis, scale=scale, bias=bias)
         return group_norm(
             *operands,

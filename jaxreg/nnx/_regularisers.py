@@ -97,6 +97,17 @@ class DropTokens(_Dropping):
         rate: ArrayLike | None = None,
         rngs: Rngs = None,
     ) -> tuple[jax.Array, jax.Array]:
+        """Drops tokens.
+
+        Args:
+          x: The tokens, of shape `(batch, tokens, features...)`.
+          deterministic: Overrides the module's flag.
+          rate: Overrides the module's rate. It cannot be traced.
+          rngs: A key or a source of keys, in place of the module's own.
+
+        Returns:
+          The kept tokens, and their positions in `x`, of shape `(batch, kept)`.
+        """
         key, common = self._draw(deterministic, rate, rngs)
         return drop_tokens(key, x, num_prefix=self.num_prefix, **common)
 
@@ -151,6 +162,17 @@ class DropBlock(_Dropping):
         rate: ArrayLike | None = None,
         rngs: Rngs = None,
     ) -> jax.Array:
+        """Drops blocks.
+
+        Args:
+          x: Feature maps, with the batch first and the channels last.
+          deterministic: Overrides the module's flag.
+          rate: Overrides the module's rate. It may be traced.
+          rngs: A key or a source of keys, in place of the module's own.
+
+        Returns:
+          `x`, rescaled where it is kept and zero where it is dropped.
+        """
         key, common = self._draw(deterministic, rate, rngs)
         return drop_block(
             key, x, block_size=self.block_size, share_channels=self.share_channels, **common
@@ -192,4 +214,12 @@ class LayerScale(nnx.Module):
         self.dtype = dtype
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        """Scales each channel.
+
+        Args:
+          x: An array with the channels last.
+
+        Returns:
+          `scale * x`.
+        """
         return layer_scale(x, self.scale[...], self.dtype)

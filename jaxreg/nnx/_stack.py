@@ -146,10 +146,11 @@ class LayerStack(Gated, Generic[HasAux]):
         rngs: Rngs = None,
         **kwargs: object,
     ) -> PyTree:
-        """Runs the stack. Further arguments and keywords go to every layer.
+        """Runs the stack.
 
         Args:
           x: An array, or a pytree of arrays.
+          *args: Further arguments, the same for every layer.
           deterministic: Overrides the module's flag. It also reaches a layer whose signature names
             it.
           rates: Overrides the module's rates.
@@ -159,6 +160,7 @@ class LayerStack(Gated, Generic[HasAux]):
           per_layer: Keyword arguments of the layer, each stacked on axis 0.
           rngs: A key or a source of keys, in place of the module's own. It also reaches a layer
             that names it, and each layer then gets streams of its own.
+          **kwargs: Further keywords, the same for every layer.
 
         Returns:
           The output, or `(output, aux)` with `has_aux`, where `aux` is stacked on axis 0.

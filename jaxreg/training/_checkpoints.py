@@ -22,9 +22,23 @@ from jaxreg.training._paths import url_scheme
 class Checkpoints:
     """A folder of checkpoints. Use it in a `with` statement, or call `close`.
 
-    A checkpoint appears whole or not at all. Only then do earlier steps go, until `keep` remain;
-    `keep=None` keeps all. On several hosts every process makes the same calls. `read_only` opens a
-    folder that another run writes, and changes nothing in it.
+    A checkpoint appears whole or not at all, and earlier ones are removed only after that. On
+    several hosts, every process makes the same calls.
+
+    Args:
+      directory: The folder, which is created if need be. Give a URL as a string.
+      keep: How many of the latest steps to keep. None keeps them all.
+      read_only: True to read a folder that another run is writing, and change nothing in it.
+
+    Example:
+      >>> import tempfile, jax, optax
+      >>> from jaxreg.training import Checkpoints, init_state
+      >>> state = init_state(jax.random.key(0), {"w": 1.0}, optax.sgd(0.1))
+      >>> with tempfile.TemporaryDirectory() as folder, Checkpoints(folder) as checkpoints:
+      ...     checkpoints.save(state._replace(step=state.step + 5), {"accuracy": 0.9})
+      ...     restored, info = checkpoints.restore(state)
+      >>> int(restored.step), info
+      (5, {'accuracy': 0.9})
     """
 
     def __init__(
@@ -59,9 +73,13 @@ class Checkpoints:
         return max(_steps.listed(self._directory), default=None)
 
     def save(self, state: Any, info: Any = None) -> None:
-        """Stores `state` under its step, with `info`, which is any value that JSON can hold.
+        """Stores `state` under its step.
 
         If the folder has later steps, they stay, and there is a warning.
+
+        Args:
+          state: A `TrainState`.
+          info: Any value that JSON can hold. `restore` gives it back.
 
         Raises:
           FloatingPointError: If a parameter is not finite. Nothing is written.
@@ -106,11 +124,17 @@ class Checkpoints:
         return max(steps, default=step)
 
     def restore(self, like: State) -> tuple[State, Any]:
-        """The newest intact `(state, info)`, or `(like, None)` if there is no checkpoint.
+        """Reads the newest intact checkpoint.
 
-        `like`, such as a fresh `init_state`, gives the structure, the dtypes and the placement.
-        The number of devices need not be the one that saved. A damaged step that is passed over
-        gives a warning and, unless `read_only`, is renamed to `STEP.damaged`.
+        A damaged step that is passed over gives a warning and, unless `read_only`, is renamed to
+        `STEP.damaged`.
+
+        Args:
+          like: A state that gives the structure, the dtypes and the placement, such as a fresh one
+            from `init_state`. The number of devices need not be the one that saved.
+
+        Returns:
+          `(state, info)`, or `(like, None)` if there is no checkpoint.
 
         Raises:
           ValueError: If every step is damaged, or the newest is of another model.

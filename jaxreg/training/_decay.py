@@ -35,13 +35,14 @@ def decay_mask(params: Tree, *, spare: str | Collection[str] = ()) -> Tree:
 
     Example:
       >>> import numpy as np, optax
+      >>> from jaxreg.training import decay_mask
       >>> stacked = {"kernel": np.ones((12, 8, 8)), "bias": np.ones((12, 8))}
       >>> decay_mask(stacked)
       {'bias': False, 'kernel': True}
       >>> optimizer = optax.adamw(1e-3, weight_decay=0.05, mask=decay_mask)
 
     References:
-      He et al., Bag of Tricks for Image Classification with Convolutional Neural Networks (2019),
+      He et al., 2019. Bag of Tricks for Image Classification with Convolutional Neural Networks.
       https://arxiv.org/abs/1812.01187
     """
     spared = _names.selected("spare", spare, params)

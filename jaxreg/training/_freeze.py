@@ -46,6 +46,7 @@ def freeze_dropped(
 
     Example:
       >>> import jax.numpy as jnp, optax
+      >>> from jaxreg.training import freeze_dropped
       >>> sgd = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0))
       >>> optimizer = freeze_dropped(sgd, stacks="layers")
       >>> params, grads = {"layers": jnp.ones(2)}, {"layers": jnp.array([0.0, 1.0])}
@@ -53,7 +54,7 @@ def freeze_dropped(
       [0.0, -1.5]
 
     References:
-      Huang et al., Deep Networks with Stochastic Depth (2016), https://arxiv.org/abs/1603.09382
+      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
     if model is None and blocks == () == stacks:
         raise ValueError(

@@ -22,12 +22,28 @@ def from_linen(
     *,
     rng_streams: Sequence[str] = ("dropout",),
 ) -> tuple[LossFn, dict[str, PyTree], dict[str, PyTree]]:
-    """Returns `(loss_fn, params, model_state)` for a Linen model and its `variables`.
+    """Turns a Linen model into the pure `loss_fn` and the arrays that a training step takes.
 
-    `objective(model, batch)` gets the bound model, and returns the loss, or the loss and a dict of
-    metrics; `objective(model, batch, step)` also gets the step's number. It sees only what is sown
-    in its own step. `model_state` holds the collections other than `"params"`, less
-    `"intermediates"`. Each step seeds `rng_streams` from its own key.
+    Args:
+      model: A Linen module. `objective` receives it bound to its variables.
+      variables: What `model.init` returned.
+      objective: `objective(model, batch)` returns the loss, or the loss and a dict of metrics.
+        `objective(model, batch, step)` also gets the number of steps taken so far. It sees only
+        what is sown in its own step.
+      rng_streams: The RNG streams that the model uses. Each step seeds them from its own key.
+
+    Returns:
+      `(loss_fn, params, model_state)`, for `make_train_step` and `init_state`. `model_state` holds
+      every collection but `"params"` and `"intermediates"`.
+
+    Example:
+      >>> import flax.linen as nn, jax, jax.numpy as jnp
+      >>> from jaxreg.training import from_linen
+      >>> model, key, x = nn.Dense(1, kernel_init=nn.ones), jax.random.key(0), jnp.ones(2)
+      >>> objective = lambda model, batch: model(batch).sum()
+      >>> loss_fn, params, model_state = from_linen(model, model.init(key, x), objective)
+      >>> float(loss_fn(params, model_state, key, x)[0])
+      2.0
     """
     model_state = {k: v for k, v in variables.items() if k not in ("params", "intermediates")}
     # `linen.jit` shares a trace between modules, so a sown value is known by these and not by path.

@@ -16,10 +16,25 @@ from jaxreg.training._step import Metrics, TrainState
 def shuffled_batches(
     num_examples: int, batch_size: int, *, seed: int, start: int = 0
 ) -> Iterator[np.ndarray]:
-    """The indices of each batch from step `start` on, without end.
+    """The indices of the examples in each batch, for epoch after epoch.
 
-    Every epoch has its own order, and leaves out what does not fill a last batch. The order
-    depends on the seed and the step alone, so `start=int(state.step)` resumes a run.
+    Every epoch has its own order, and leaves out what does not fill a last batch. The order depends
+    on the seed and the step alone, so a resumed run sees the same batches as an unbroken one.
+
+    Args:
+      num_examples: The size of the data set.
+      batch_size: The number of indices in each batch.
+      seed: The seed of the orders.
+      start: The number of batches to pass over. To resume a run, pass `int(state.step)`.
+
+    Returns:
+      An endless iterator of integer arrays of shape `(batch_size,)`.
+
+    Example:
+      >>> from jaxreg.training import shuffled_batches
+      >>> batches = shuffled_batches(6, 3, seed=0)
+      >>> sorted(next(batches).tolist() + next(batches).tolist())
+      [0, 1, 2, 3, 4, 5]
     """
     steps = num_examples // checks.count("batch_size", batch_size)
     if steps == 0:
@@ -44,16 +59,36 @@ def train(
     on_state: Callable[[int, TrainState[Params, ModelState]], object] | None = None,
     every: int = 1,
 ) -> TrainState[Params, ModelState]:
-    """Takes one step for each batch, and returns the last state.
+    """A plain loop: `state, metrics = step(state, batch)` for each batch.
 
-    `on_step(number, metrics)` is called for every step, counting from 1, with NumPy values.
+    Args:
+      step: A training step, as from `make_train_step`. Its metrics must have a `"loss"`.
+      state: The state to start from. The step donates it, so use only the one that is returned.
+      batches: Any iterable of batches. The loop ends when it does.
+      on_step: `on_step(number, metrics)` is called for every step, with NumPy values. A run's
+        first step has the number 1.
+      on_state: `on_state(number, state)` is the place to evaluate, save or average. It gets a copy
+        that it may keep. The loop waits for it: that step's loss has been checked and reported,
+        and the next batch is not yet drawn.
+      every: `on_state` is called after each step whose number is a multiple of this.
 
-    `on_state(number, state)` is called after each step whose number is a multiple of `every`, to
-    evaluate, save or average. It gets a copy that it may keep. The loop waits for it: that step's
-    loss has been checked and reported, and the next batch is not yet drawn.
+    Returns:
+      The state after the last step.
 
     Raises:
       FloatingPointError: If a loss is not finite. The message names the step.
+
+    Example:
+      >>> import jax, optax
+      >>> from jaxreg.training import init_state, make_train_step, train
+      >>> def loss_fn(w, model_state, key, target):
+      ...     return (w - target) ** 2, (model_state, {})
+      >>> optimizer = optax.sgd(0.25)
+      >>> state = init_state(jax.random.key(0), 0.0, optimizer)
+      >>> show = lambda number, metrics: print(number, metrics["loss"])
+      >>> state = train(make_train_step(loss_fn, optimizer), state, [4.0, 4.0], show)
+      1 16.0
+      2 4.0
     """
     every = checks.count("every", every)
     if every > 1 and on_state is None:

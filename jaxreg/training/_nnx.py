@@ -19,13 +19,31 @@ _sown_names: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictiona
 def from_nnx(
     model: nnx.Module, objective: Objective, *, trainable: nnx.filterlib.Filter = nnx.Param
 ) -> tuple[LossFn, nnx.State, nnx.State]:
-    """Returns `(loss_fn, params, model_state)` for an NNX model, in its present mode.
+    """Turns an NNX model into the pure `loss_fn` and the arrays that a training step takes.
 
-    `objective(model, batch)` returns the loss, or the loss and a dict of metrics, and
-    `objective(model, batch, step)` also gets the step's number. It sees only what is sown in its
-    own step. `trainable` is the NNX filter of the variables to train. Each step seeds the model's
-    RNG streams from its own key. `nnx.update(model, state.params, state.model_state)` copies the
-    result back.
+    Each step seeds the model's RNG streams from its own key. Training does not change `model`:
+    `nnx.update(model, state.params, state.model_state)` copies the result back.
+
+    Args:
+      model: An NNX module. It runs in the mode that it has now, so call `model.train()` first if
+        you have called `model.eval()`.
+      objective: `objective(model, batch)` returns the loss, or the loss and a dict of metrics.
+        `objective(model, batch, step)` also gets the number of steps taken so far. It sees only
+        what is sown in its own step.
+      trainable: The NNX filter of the variables to train.
+
+    Returns:
+      `(loss_fn, params, model_state)`, for `make_train_step` and `init_state`. `model_state` holds
+      the variables that are not trained, such as batch statistics.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jaxreg.training import from_nnx
+      >>> model = nnx.Linear(2, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+      >>> loss_fn, params, model_state = from_nnx(model, lambda model, batch: model(batch).sum())
+      >>> float(loss_fn(params, model_state, jax.random.key(0), jnp.ones(2))[0])
+      2.0
     """
     graphdef, state = nnx.graphdef(model), nnx.state(nnx.clone(model))
     params, rngs, model_state = nnx.split_state(state, trainable, nnx.RngState, ...)

@@ -73,13 +73,14 @@ def recalibrate(
     Example:
       >>> import jax.numpy as jnp
       >>> from flax import nnx
+      >>> from jaxreg.training import recalibrate
       >>> norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
       >>> recalibrate(norm, [jnp.array([[0.0], [2.0]]), jnp.array([[2.0], [8.0]])])
       >>> norm.mean[...].tolist(), norm.var[...].tolist()
       ([3.0], [5.0])
 
     References:
-      Izmailov et al., Averaging Weights Leads to Wider Optima and Better Generalization (2018),
+      Izmailov et al., 2018. Averaging Weights Leads to Wider Optima and Better Generalization.
       https://arxiv.org/abs/1803.05407
     """
 

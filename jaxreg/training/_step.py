@@ -47,7 +47,22 @@ def with_metrics(result: Any) -> tuple[Any, Any]:
 
 
 class TrainState(NamedTuple, Generic[Params, ModelState]):
-    """All that a run needs to go on. `key` never changes: each step folds its number into it."""
+    """All that a run needs to go on, as a named tuple. `init_state` makes the first one.
+
+    Attributes:
+      step: The number of steps taken so far.
+      key: The run's PRNG key. It never changes: each step folds its number into it.
+      params: The parameters that are trained.
+      opt_state: The optimiser's state.
+      model_state: The rest of the model's state, such as batch statistics, or None.
+
+    Example:
+      >>> import jax, optax
+      >>> from jaxreg.training import init_state
+      >>> state = init_state(jax.random.key(0), {"w": 1.0}, optax.sgd(0.1))
+      >>> float(state._replace(params={"w": 2.0}).params["w"])
+      2.0
+    """
 
     step: jax.Array
     key: jax.Array
@@ -74,7 +89,26 @@ def init_state(
     optimizer: optax.GradientTransformation,
     model_state: ModelState | None = None,
 ) -> TrainState[Params, ModelState]:
-    """The state before the first step. It holds copies, so donation spares the caller's arrays."""
+    """The state before the first step.
+
+    It holds copies, so your own arrays stay valid when the step donates the state.
+
+    Args:
+      key: The PRNG key from which every step gets its own.
+      params: The parameters to train: any pytree of arrays.
+      optimizer: The Optax optimiser that the step will use.
+      model_state: The rest of the model's state, such as batch statistics.
+
+    Returns:
+      A `TrainState` at step 0.
+
+    Example:
+      >>> import jax, optax
+      >>> from jaxreg.training import init_state
+      >>> state = init_state(jax.random.key(0), {"w": 1.0}, optax.sgd(0.1))
+      >>> int(state.step), float(state.params["w"])
+      (0, 1.0)
+    """
     state: TrainState = TrainState(
         jnp.int32(0), checks.key(key), params, optimizer.init(params), model_state
     )
@@ -109,6 +143,20 @@ def make_train_step(
       accumulate: The number of micro-batches. Each has a key of its own; the update uses their
         mean gradient, and metrics are their mean. Micro-batch `i` is `batch[i::accumulate]`.
       batch_axis: The mesh axis that splits the batch. The default is the first.
+
+    Returns:
+      The step. It deletes the state that you pass, so use only the one that it returns.
+
+    Example:
+      >>> import jax, optax
+      >>> from jaxreg.training import init_state, make_train_step
+      >>> def loss_fn(w, model_state, key, target):
+      ...     return (w - target) ** 2, (model_state, {})
+      >>> optimizer = optax.sgd(0.25)
+      >>> state = init_state(jax.random.key(0), 0.0, optimizer)
+      >>> state, metrics = make_train_step(loss_fn, optimizer)(state, 4.0)
+      >>> float(metrics["loss"]), float(state.params)
+      (16.0, 2.0)
     """
     accumulate = checks.count("accumulate", accumulate)
     update = optax.with_extra_args_support(optimizer).update
