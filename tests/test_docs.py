@@ -1,5 +1,6 @@
 """Runs every Python snippet and docstring example, and parses every jaxreg command of the docs."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
@@ -12,7 +13,9 @@ import jaxreg
 from jaxreg.cli._console import parse
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPET = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
 def blocks(page, language):
@@ -27,11 +30,17 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_snippets(page, tmp_path, monkeypatch):
+def test_snippets(page, tmp_path, monkeypatch, capsys):
+    """They run in order, print what a `text` block after one says, and check something."""
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": __name__}
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names)
-    assert "jax" in names or "jaxreg" in names
+    names, checks = {"__name__": __name__}, 0
+    for code, shown in SNIPPET.findall(page.read_text()):
+        exec(compile(code, page.name, "exec"), names)
+        printed = capsys.readouterr().out
+        if shown:
+            assert doctest.OutputChecker().check_output(shown, printed, LOOSELY), printed
+        checks += bool(shown) + sum(isinstance(n, ast.Assert) for n in ast.walk(ast.parse(code)))
+    assert checks, "No snippet asserts anything, or shows what it prints."
 
 
 def test_commands_parse():
@@ -52,13 +61,21 @@ def test_links_lead_somewhere():
                 assert anchor in anchors(target), (page.name, anchor)
 
 
+def test_the_readme_lists_every_page():
+    manual = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    listed = {ROOT / path for path in re.findall(r"\]\((.*?\.md)\)", manual)}
+    assert listed == set(PAGES) - {ROOT / "README.md"}
+
+
 def test_docstring_examples():
     names = [
         info.name
         for info in pkgutil.walk_packages(jaxreg.__path__, "jaxreg.")
         if info.name not in ("jaxreg.__main__", "jaxreg._kernels._native")
     ]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.attempted for result in results) > 10 and not any(
-        result.failed for result in results
-    )
+    runner = doctest.DocTestRunner()
+    for module in map(importlib.import_module, names):
+        # With none of the module's names, so that each example must bring its own imports.
+        for example in doctest.DocTestFinder().find(module, globs={}):
+            runner.run(example)
+    assert runner.tries > 100 and runner.failures == 0

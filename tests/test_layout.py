@@ -1,5 +1,6 @@
 import ast
 import importlib
+import inspect
 import re
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.helpers import ROOT, finish, start
 
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 CORE = {"_flax", "_functional", "_xla"}
 MAY_IMPORT = {
     "_xla": set(),
@@ -66,13 +68,18 @@ def test_the_functions_import_without_flax():
 @pytest.mark.parametrize(
     "package", ["", ".nnx", ".linen", ".training", ".analysis", ".models", ".data", ".runs"]
 )
-def test_the_reference_has_every_public_name(package):
-    reference, module = (
-        (ROOT / "docs/reference.md").read_text(),
-        importlib.import_module(f"jaxreg{package}"),
-    )
-    section = next(
-        part for part in reference.split("\n## ") if f"`jaxreg{package}`" in part.partition("\n")[0]
-    )
-    for name in module.__all__:
-        assert re.search(rf"`{name}\b", section), name
+def test_a_package_shows_only_what_it_lists(package):
+    """The reference is generated from `__all__`, so a name outside it would go undocumented."""
+    module = importlib.import_module(f"jaxreg{package}")
+    shown = (name for name, value in vars(module).items() if not inspect.ismodule(value))
+    assert {name for name in shown if not name.startswith("_")} == set(module.__all__)
+
+
+def test_contributing_gives_the_import_directions():
+    rows = re.findall(r"^\| (`\w+/`.*?) \|.*\| (.*) \|$", CONTRIBUTING.read_text(), re.MULTILINE)
+    told = {
+        folder: set(re.findall(r"`(\w+)`", allowed))
+        for folders, allowed in rows
+        for folder in re.findall(r"\w+", folders)
+    }
+    assert told == MAY_IMPORT

@@ -1,0 +1,1 @@
+"""Builds the manual as a web site. In a clone, run `python -m docs.site`."""
