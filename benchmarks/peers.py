@@ -11,6 +11,7 @@ import numpy as np
 import jaxreg
 from benchmarks import _timing
 from benchmarks._break_even import break_even
+from benchmarks._kept import kept
 from benchmarks._networks import LEARNING_RATE, Workload
 from benchmarks._timing import Contender
 
@@ -143,5 +144,6 @@ if __name__ == "__main__":
             "fixed-depth": fixed_depth,
             "compile": compile_time,
             "resnet": resnet,
+            "kept": kept,
         },
     )

@@ -10,7 +10,7 @@ import importlib.util
 import json
 import pydoc_data.topics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,19 +105,20 @@ def next_token_loss(model: GPT2, ids: Any, layers: Sequence[int] | None = None) 
     return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
 
 
-def fine_tune(model: GPT2, batches: np.ndarray) -> tuple[float, float]:
-    """Trains the stack in place. Returns a step's median seconds and its temporary megabytes."""
+def fine_tune(label: str, model: GPT2, batches: np.ndarray) -> Iterator[float]:
+    """Trains the stack in place, and yields the seconds of each step."""
     optimizer = optax.adam(1e-5)
     trainable = nnx.All(nnx.Param, nnx.PathContains("stack"))
     loss_fn, params, model_state = from_nnx(model, next_token_loss, trainable=trainable)
     state = init_state(jax.random.key(0), params, optimizer, model_state)
-    step, seconds = make_train_step(loss_fn, optimizer).lower(state, batches[0]).compile(), []
+    step = make_train_step(loss_fn, optimizer).lower(state, batches[0]).compile()
+    megabytes = step.memory_analysis().temp_size_in_bytes / 1e6
+    print(f"A step {label} takes {megabytes:.0f} MB of temporary memory.")
     for batch in batches:
         start = time.perf_counter()
         state, _ = jax.block_until_ready(step(state, batch))
-        seconds.append(time.perf_counter() - start)
+        yield time.perf_counter() - start
     nnx.update(model, state.params, state.model_state)
-    return float(np.median(seconds)), step.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def compare(name: str, model: GPT2, ids: np.ndarray) -> None:
@@ -176,10 +177,12 @@ def main(
         print(f"Held-out loss {when}: {whole:.2f} with all layers, {part:.2f} with {pruned}.")
 
     report("before")
-    masked = fine_tune(build(mode="batch", execution="mask"), batches)
-    fixed = fine_tune(model, batches)
-    for label, (seconds, megabytes) in {"masked": masked, "at fixed depth": fixed}.items():
-        print(f"A step {label}: {seconds:.2f} s and {megabytes:.0f} MB of temporary memory.")
+    masked = fine_tune("masked", build(mode="batch", execution="mask"), batches)
+    fixed = fine_tune("at fixed depth", model, batches)
+    # The two take turns, so that a change in the machine's speed reaches both.
+    ratios = [ours / theirs for ours, theirs in zip(fixed, masked, strict=True)]
+    low, median, high = np.percentile(ratios, (25, 50, 75))
+    print(f"Fixed depth takes {median:.2f} of the masked time (quartiles {low:.2f}-{high:.2f}).")
     report(f"after {steps} steps")
 
     model.eval()

@@ -59,7 +59,7 @@ def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():
     model, ids = pretrained_gpt2.GPT2(weights, depth=3, heads=2, **gating), np.array([[3, 1, 4]])
     loss = jax.jit(lambda m: pretrained_gpt2.next_token_loss(nnx.view(m, deterministic=True), ids))
     before = loss(model)
-    pretrained_gpt2.fine_tune(model, np.stack([ids] * 20))
+    list(pretrained_gpt2.fine_tune("in a test", model, np.stack([ids] * 20)))
     assert loss(model) < before
     model.eval()
     new = pretrained_gpt2.generate(model, ids, 6, (0, 2))
