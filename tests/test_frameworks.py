@@ -129,3 +129,15 @@ def test_haikus_missing_parameter_points_to_the_page(page):
     model = hk.transform(lambda x: gated(lambda x: hk.Linear(3, with_bias=False)(x), x, **rows))
     with pytest.raises(ValueError, match=f"(?s)Unable to retrieve parameter.*{POINTER}"):
         jax.eval_shape(model.apply, {"linear": {"w": W}}, KEY, X)
+
+
+def test_a_leaked_tracer_points_to_the_page(page):
+    hk, dropout = page["hk"], page["keras"].layers.Dropout(0.5)
+    in_haiku = hk.transform(lambda x: gated(lambda x: hk.Linear(3)(x), x, mode="batch")).init
+
+    def in_keras(key, x):
+        return dropout(gated(lambda x: dropout(x, training=True), x, mode="batch"), training=True)
+
+    for fn in (in_haiku, in_keras):
+        with pytest.raises(jax.errors.UnexpectedTracerError, match=POINTER):
+            jax.jit(fn)(KEY, X)

@@ -29,8 +29,14 @@ class Traced:
 
 def trace(fn: Callable[[], Any]) -> Traced:
     """Runs the Python of `fn` exactly once, and none of its array operations."""
-    # The fresh lambda defeats JAX's trace cache, which cannot see that a closure has changed.
-    jaxpr, shapes = jax.make_jaxpr(lambda: fn(), return_shape=True)()
+
+    # A fresh function defeats JAX's trace cache, which cannot see that a closure has changed.
+    def fresh() -> Any:
+        return fn()
+
+    # A tracer that leaks from a branch fails only later, where this name is all that JAX reports.
+    fresh.__name__ = "jaxreg's gated branch (for state, see docs/frameworks.md)"
+    jaxpr, shapes = jax.make_jaxpr(fresh, return_shape=True)()
     return Traced(jaxpr, jax.tree.structure(shapes))
 
 
