@@ -45,7 +45,7 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
 
 def test_commands_parse():
     text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
-    commands = re.findall(r"\bjaxreg (train|evaluate|compare|explain)\b(.*)", text)
+    commands = re.findall(r"\bjaxreg (train|evaluate|predict|compare|explain)\b(.*)", text)
     assert len(commands) > 10
     for name, flags in commands:
         schema = importlib.import_module(f"jaxreg.cli._{name}").Flags

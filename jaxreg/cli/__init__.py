@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import jaxreg
 from jaxreg.cli._console import UsageError
+from jaxreg.data._options import named_as_flags
 
 _COMMANDS = {
     "train": "Train a network with stochastic depth.",
     "evaluate": "Score a trained run.",
+    "predict": "Apply a trained run to data with no labels.",
     "compare": "Train variants over paired seeds, and test their differences.",
     "explain": "Show what a schedule of drop rates does.",
 }
@@ -31,11 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in _COMMANDS:
             raise UsageError(f"{name!r} is not a command. Use one of {', '.join(_COMMANDS)}.")
         command = importlib.import_module(f"jaxreg.cli._{name}")
-        with _warnings_as_lines():
+        with _warnings_as_lines(), named_as_flags():
             command.main(rest)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
-    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+    except (ValueError, OSError, FloatingPointError, MemoryError, ModuleNotFoundError) as error:
         return _fail(str(error) or type(error).__name__, getattr(error, "exit_status", 1))
     return 0
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,18 @@ from jaxreg.analysis import Comparison, compare
 from jaxreg.analysis._results import slug
 from jaxreg.cli._console import UsageError, make_console
 from jaxreg.cli._plots import write_plot
-from jaxreg.cli._train import execute, parse_with_recipe
+from jaxreg.cli._train import describe_data, execute, parse_with_recipe
+from jaxreg.data._options import flag
 from jaxreg.runs import _description, _folder
 from jaxreg.runs._comparison import overfits, stored_result
 from jaxreg.runs._hosts import Interrupted, StopRequest
+from jaxreg.runs._metric import ACCURACY, Metric
 from jaxreg.runs._run import Run
-from jaxreg.runs._settings import Settings, flag
+from jaxreg.runs._settings import Settings
+
+# Of comparison.json. The runs have their own.
+_FORMAT = 1
+_TAKE_SEVERAL = ("--image-shape", "--features", "--ignore", "--categorical")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +59,18 @@ def main(argv: Sequence[str]) -> None:
     variants = {name: _description.as_begun(_variant(name, argv), begun) for name in _names(flags)}
     load = functools.cache(Settings.load_data)
     data = {name: load(settings.for_data()) for name, settings in variants.items()}
-    for name, settings in variants.items():
-        Run(settings, data[name])  # Refuses a bad variant before any other has trained.
+    # This refuses a bad variant before any other has trained.
+    baseline, *others = (Run(settings, data[name]) for name, settings in variants.items())
+    metric = baseline.metric
+    if any(other.metric != metric for other in others):
+        raise UsageError("Some variants are classification and some regression. Give one --task.")
     seeds = range(flags.settings.seed, flags.settings.seed + flags.seeds)
     with contextlib.ExitStack() as stack:
         if flags.out:
             stack.enter_context(_folder.locked(flags.out, "variants.json"))
             _folder.write_json(flags.out / "variants.json", {name: slug(name) for name in variants})
+
+        console.print(describe_data(baseline))
 
         def run(name: str, seed: int) -> Any:
             settings = dataclasses.replace(variants[name], seed=seed)
@@ -68,18 +80,19 @@ def main(argv: Sequence[str]) -> None:
             run,
             list(variants),
             seeds=seeds,
-            higher_is_better=True,
-            metric="accuracy",
-            percent=True,
+            higher_is_better=metric.higher_is_better,
+            metric=metric.name,
+            percent=metric == ACCURACY,
             # Accuracy moves in steps of one example, so equal seeds can narrow the interval.
-            resolution=1.001 / min(len(each.test) for each in data.values()),
+            resolution=1.001 / min(len(each.test) for each in data.values()) * (metric == ACCURACY),
             measures={"gap": "+.1%"},
+            references=baseline.references,
         )
         gap = comparison.variants[comparison.baseline].get("gap")
         console.print(f"\n{comparison}")
-        console.print(_advice(comparison, gap), soft_wrap=False)
+        console.print(_advice(comparison, gap, metric), soft_wrap=False)
         if flags.out:
-            extras = {"format": _folder.FORMAT, "baseline_overfits": overfits(gap)}
+            extras = {"format": _FORMAT, "baseline_overfits": overfits(gap, metric)}
             _folder.write_json(flags.out / "comparison.json", extras | comparison.as_dict())
             write_plot(console, flags.out / "comparison.png", comparison.plot)
 
@@ -107,14 +120,14 @@ def _variant(name: str, argv: Sequence[str]) -> Settings:
             raise UsageError(
                 f"{item!r} is not FLAG=VALUE for a flag of jaxreg train other than seed."
             )
-        extra += [flag(key), *(value.split() if flag(key) == "--image-shape" else [value])]
+        extra += [flag(key), *(shlex.split(value) if flag(key) in _TAKE_SEVERAL else [value])]
     return parse_with_recipe(Flags, "compare", [*argv, *extra]).settings
 
 
 def _result(console: Console, name: str, settings: Settings, data: Any, out: Path | None) -> Any:
     folder = out and out / slug(name) / f"seed-{settings.seed}"
     run, stop = Run(settings, data, folder), StopRequest()
-    if folder and (result := stored_result(folder)):
+    if folder and (result := stored_result(folder, run.metric)):
         _description.claim(folder, run.description)
     else:
         try:
@@ -123,23 +136,24 @@ def _result(console: Console, name: str, settings: Settings, data: Any, out: Pat
             result = {"diverged": str(error)}
             if folder:
                 _folder.write_json(folder / "diverged.json", result)
-    outcome = result.get("diverged") or f"validation accuracy {result['val_accuracy']:.2%}"
+    score = result.get(f"val_{run.metric.name}")
+    outcome = result.get("diverged") or f"validation {run.metric.label} {run.metric.show(score)}"
     console.print(f"{name}, seed {settings.seed}: {outcome}")
     if stop.agree():  # The run diverged before it could act on the signal.
         raise Interrupted(f"Stopped after {name}, seed {settings.seed}.", stop.agreed)
     return result
 
 
-def _advice(comparison: Comparison, gap: dict[str, float] | None) -> str:
+def _advice(comparison: Comparison, gap: dict[str, float] | None, metric: Metric) -> str:
     if gap is None:
         start = "The baseline diverged. " if comparison.chosen else ""
         return f"{start}Try a lower --learning-rate."
     verdict = (
         "The baseline overfits, so dropping is worth trying"
-        if overfits(gap)
+        if overfits(gap, metric)
         else "The baseline does not clearly overfit, so expect little from dropping"
     )
-    return (
-        f"{verdict}: its gap, training less validation accuracy, is {100 * gap['mean']:+.2f} "
-        f"±{100 * (gap['high'] - gap['mean']):.2f} points."
-    )
+    size = f"{100 * gap['mean']:+.2f} ±{100 * (gap['high'] - gap['mean']):.2f}"
+    if metric == ACCURACY:
+        return f"{verdict}: its gap, training less validation accuracy, is {size} points."
+    return f"{verdict}: its gap, validation less training error, is {size}% of the larger."

@@ -1,58 +1,60 @@
 """`jaxreg evaluate`."""
 
+import contextlib
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import tyro
 
 from jaxreg.cli._console import make_console, parse, print_table
-from jaxreg.data import _labels, _scales
-from jaxreg.data._reading import naming
+from jaxreg.cli._other_data import Reading
+from jaxreg.data import Split
 from jaxreg.runs._trained import Trained
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
-    """Score a trained run on its validation and test splits."""
+    """Score a trained run on its validation and test splits, or on other labelled data."""
 
     run: tyro.conf.Positional[Path]
     """The folder that was given to train as --out."""
     data: str | None = None
-    """The data, if it has moved or is another set with the same classes."""
+    """The data, if it has moved, or other data with the same labels. A test split is enough."""
     json: bool = False
     """Print JSON in place of a table."""
+    reading: tyro.conf.OmitArgPrefixes[Reading] = dataclasses.field(default_factory=Reading)
 
 
 def main(argv: Sequence[str]) -> None:
     flags = parse(Flags, "evaluate", argv)
     trained, console = Trained(flags.run), make_console()
-    source = flags.data or trained.settings.data
-    data = dataclasses.replace(trained.settings, data=source).load_data()
-    model = trained.learner.model
-    is_other = data.fingerprint() != trained.description["fingerprint"]
-    with naming(source):
-        if flags.data is None and is_other:
-            raise ValueError("has changed since the run. To score it anyway, pass it to --data")
-        if data.input_shape != model.input_shape:
-            raise ValueError(
-                f"has shape {data.input_shape}, but the model takes {model.input_shape}"
-            )
-        # Another file may number its classes differently.
-        renumbered = _labels.encode(np.array(data.classes, object), model.classes)
-    if is_other:
-        _scales.check_against_model(source, data.test, trained.moments)
+    trained.settings, metric = flags.reading.applied_to(trained.settings), trained.metric
     result: dict[str, float] = {"step": trained.step}
     rows = []
-    for name, split in (("val", data.val), ("test", data.test)):
-        split = dataclasses.replace(split, y=renumbered[split.y])
-        loss, accuracy = trained.learner.evaluate(trained.weights, split)
-        result |= {f"{name}_loss": loss, f"{name}_accuracy": accuracy}
-        rows.append((name, len(split), f"{loss:.4f}", f"{accuracy:.2%}"))
+    for name, split in _splits(trained, flags.data).items():
+        loss, score = trained.learner.evaluate(trained.weights, split)
+        result |= {f"{name}_loss": loss, f"{name}_{metric.name}": score}
+        rows.append((name, len(split), f"{loss:.4f}", metric.show(score)))
     if flags.json:
         print(json.dumps(result))
     else:
         console.print(f"{flags.run} at step {trained.step}")
-        print_table(console, ("split", "examples", "loss", "accuracy"), rows)
+        print_table(console, ("split", "examples", "loss", metric.label), rows)
+
+
+def _splits(trained: Trained, source: str | None) -> dict[str, Split]:
+    if source is None:
+        if splits := trained.own_splits(trained.settings.data):
+            return splits
+        raise ValueError(
+            f"{trained.settings.data}: has changed since the run. To score it anyway, pass it to "
+            "--data"
+        )
+    # The run's own data, moved, keeps its splits: scored whole, it would include training rows.
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        if splits := trained.own_splits(source):
+            return splits
+    return trained.labelled(source)

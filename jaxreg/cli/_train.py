@@ -14,10 +14,12 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import jaxreg
 from jaxreg._functional import checks
-from jaxreg.cli._console import UsageError, make_console, parse, silence_orbax
+from jaxreg.cli._console import UsageError, make_console, parse, print_table, silence_orbax
 from jaxreg.cli._plots import save_plot
+from jaxreg.data._cells import listed
 from jaxreg.runs import _folder
 from jaxreg.runs._hosts import StopRequest
+from jaxreg.runs._metric import Metric
 from jaxreg.runs._run import Run, describe_devices
 from jaxreg.runs._settings import RECIPES, Settings
 
@@ -65,25 +67,60 @@ def _train(flags: Flags, stop: StopRequest) -> None:
     is_first = jax.process_index() == 0
     console = make_console(quiet=not is_first)
     run = Run(flags.settings, flags.settings.load_data(), flags.out)
-    settings, data, rates = run.settings, run.data, run.learner.model.network.rates
+    settings, metric, rates = run.settings, run.metric, run.learner.model.network.rates
     console.print(
         f"Device: {describe_devices()}{_describe_path()}\n"
-        f"Data: {settings.data}, {len(data.train)} train, {len(data.val)} validation, "
-        f"{len(data.test)} test, shape {data.input_shape}, {len(data.classes)} classes\n"
+        f"{describe_data(run)}\n"
         f"Model: {settings.model} of depth {settings.depth}, {len(rates)} {settings.mode} gates, "
         f"{len(rates) - sum(rates):.2f} active on average, batches of {settings.batch_size}"
     )
     try:
-        show = functools.partial(_show, console)
+        show = functools.partial(_show, console, metric)
         summary = execute(run, console, stop, flags.checkpoint_every, show)
     except FloatingPointError as error:
         kept = " The last good checkpoint is kept." if run.progress.history and flags.out else ""
         raise FloatingPointError(f"{error}{kept} Try a lower --learning-rate.") from error
-    console.print(f"Test accuracy: {summary['test_accuracy']:.2%} (epoch {summary['epoch']})")
+    score = metric.show(summary[f"test_{metric.name}"])
+    console.print(f"Test {metric.label}: {score} (epoch {summary['epoch']})")
+    if run.references:
+        _show_references(console, metric, summary, run.references)
     if flags.out and is_first:
-        save_plot(
-            console, flags.out / "curves.png", 2, functools.partial(_draw, run.progress.history)
+        draw = functools.partial(_draw, run.progress.history, metric)
+        save_plot(console, flags.out / "curves.png", 2, draw)
+
+
+def describe_data(run: Run) -> str:
+    """What was made of the data, so that a wrong guess is seen before the results."""
+    data, table = run.data, run.data.table
+    lines = [
+        f"Data: {run.settings.data}, {len(data.train)} train, {len(data.val)} validation, "
+        f"{len(data.test)} test, shape {data.input_shape}, "
+        + (f"{len(data.classes)} classes" if data.classes else "regression")
+    ]
+    if table:
+        numbers = listed(name for name, known in table.inputs.items() if known is None)
+        categories = listed(name for name, known in table.inputs.items() if known is not None)
+        lines.append(
+            f"Columns: target {table.target!r}; numbers {numbers or 'none'}; categories "
+            f"{categories or 'none'}"
         )
+    if table and table.time:
+        lines.append(f"Times: validation from {table.val_from}, test from {table.test_from}")
+    return "\n".join(lines)
+
+
+def _show_references(
+    console: Console, metric: Metric, summary: dict[str, Any], references: dict[str, Any]
+) -> None:
+    val, test = f"val_{metric.name}", f"test_{metric.name}"
+    methods = {"model": summary} | references
+    rows = [(name, metric.show(of[val]), metric.show(of[test])) for name, of in methods.items()]
+    print_table(console, (metric.label, "validation", "test"), rows)
+    own = metric.merit(summary[test])
+    rivals = [name for name, of in references.items() if metric.merit(of[test]) >= own]
+    verdict = "does not beat" if rivals else "beats"
+    names = (" or the " if rivals else " and the ").join(rivals or references)
+    console.print(f"On test data, this one run {verdict} the {names}.")
 
 
 def _describe_path() -> str:
@@ -143,16 +180,17 @@ def _join(flags: Flags) -> bool:
     return True
 
 
-def _show(console: Console, line: dict[str, Any]) -> None:
+def _show(console: Console, metric: Metric, line: dict[str, Any]) -> None:
+    score = f"{metric.name} {metric.show(line[f'val_{metric.name}']):>7}"
     console.print(
-        "epoch {epoch:3}  loss {train_loss:.3f}  val loss {val_loss:.3f}  val accuracy "
-        "{val_accuracy:7.2%}  gap {gap:+6.1%}  active depth {active_depth:.2f}".format(**line)
+        "epoch {epoch:3}  loss {train_loss:.3f}  val loss {val_loss:.3f}  val {score}  "
+        "gap {gap:+6.1%}  active depth {active_depth:.2f}".format(score=score, **line)
     )
 
 
-def _draw(history: list[dict[str, Any]], losses: Any, accuracies: Any) -> None:
+def _draw(history: list[dict[str, Any]], metric: Metric, losses: Any, scores: Any) -> None:
     epochs = [line["epoch"] for line in history]
-    for axes, name in ((losses, "loss"), (accuracies, "accuracy")):
+    for axes, name in ((losses, "loss"), (scores, metric.name)):
         for split, label in (("train", "training"), ("val", "validation")):
             axes.plot(epochs, [line[f"{split}_{name}"] for line in history], ".-", label=label)
         axes.set(xlabel="epoch", ylabel=name)

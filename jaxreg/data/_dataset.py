@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Split:
         return len(self.rows)
 
     def take(self, positions: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs, as bytes or float32, and class indices."""
+        """Inputs, as bytes or float32, and class indices or quantities."""
         rows = self.rows[positions]
         x = self.x[rows]
         return (x if x.dtype == np.uint8 else x.astype(np.float32)), self.y[rows]
@@ -35,9 +35,13 @@ class Split:
             self, rows=np.random.default_rng(0).permutation(self.rows)[:size]
         )
 
-    def divide(self, size: int) -> tuple["Split", "Split"]:
-        """The rest, and `size` examples held out."""
-        held = self.sample(size)
+    def latest(self, size: int) -> "Split":
+        """At most `size` examples, from the end."""
+        return dataclasses.replace(self, rows=self.rows[-size:])
+
+    def divide(self, size: int, *, last: bool = False) -> tuple["Split", "Split"]:
+        """The rest, and `size` examples held out, at random or from the end."""
+        held = self.latest(size) if last else self.sample(size)
         return dataclasses.replace(self, rows=np.setdiff1d(self.rows, held.rows)), held
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -55,31 +59,65 @@ class Split:
         return mean, np.sqrt(average(lambda x: (x - mean) ** 2))
 
 
+class Inputs(NamedTuple):
+    """Examples with no labels, and a name for each, such as its row or file, under a `heading`."""
+
+    x: np.ndarray
+    heading: str
+    names: Sequence[str | float]
+
+    def as_split(self) -> Split:
+        return Split(self.x, np.zeros(len(self.x), np.int32), np.arange(len(self.x)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """How the columns of a table became examples. The field names are part of the stored format."""
+
+    target: str
+    # The input columns in order, each with its one-hot categories, or None if it holds numbers.
+    inputs: dict[str, list[str] | None]
+    time: str | None
+    window: int | None
+    val_from: str | None
+    test_from: str | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Inputs are (height, width, channels) images or flat features. Label `i` is `classes[i]`."""
+    """Three splits of (height, width, channels) images, (steps, features) sequences or features.
+
+    Label `i` is `classes[i]`. With no classes, the labels are quantities. Sequences are in order
+    of time. If the data comes from a table, `table` says which columns the features are.
+    """
 
     train: Split
     val: Split
     test: Split
     classes: tuple[Any, ...]
     is_cifar: bool = False
+    table: Table | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.train.x.shape[1:]
 
+    @property
+    def is_ordered(self) -> bool:
+        return len(self.input_shape) == 2
+
     def normalisation(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation of each channel or feature, in the training split."""
         mean, std = self.train.moments()
-        return mean.astype(np.float32), np.where(std > 0, std, 1).astype(np.float32)
+        varies = std > 1e-12 * np.abs(mean)  # Rounding leaves a constant some spread.
+        return mean.astype(np.float32), np.where(varies, std, 1).astype(np.float32)
 
     def fingerprint(self) -> str:
         """A hash of every example in order, which tells a resumed run that its data changed."""
         splits = (self.train, self.val, self.test)
         digest = hashlib.sha256(repr((self.input_shape, *map(len, splits))).encode())
         for split in splits:
-            digest.update(split.y[split.rows].astype("<i4").tobytes())
+            digest.update(split.y[split.rows].astype("<i4" if self.classes else "<f4").tobytes())
             for x, _ in split.chunks():
                 digest.update(x.astype("<f4").tobytes())
         return digest.hexdigest()

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from jaxreg.data._options import option
+
 _CIFAR = "https://www.cs.toronto.edu/~kriz/"
 # The address of each data set, and the SHA-256 of its files.
 SOURCES = {
@@ -46,6 +48,6 @@ def fetch(name: str) -> Path:
         except OSError as error:
             raise OSError(
                 f"Could not download {url}{file} to {folder} ({type(error).__name__}). "
-                "Fetch the files another way, and pass their folder to --data"
+                f"Fetch the files another way, and pass their folder as {option('source')}"
             ) from error
     return Path(path) if len(checksums) == 1 else folder

@@ -1,34 +1,39 @@
-"""Bringing inputs, as people save them, to channels-last images or flat features."""
+"""Bringing inputs, as people save them, to channels-last images, sequences or flat features."""
 
 import math
-from typing import Literal
 
 import numpy as np
 
+from jaxreg.data._options import Options, option
 from jaxreg.data._reading import Unread
 
-Channels = Literal["auto", "first", "last"]
 _MAX_CHANNELS = 4
 
 
-def example_shape(
-    x: Unread, channels: Channels, image_shape: tuple[int, ...] | None
-) -> tuple[int, ...]:
+def example_shape(x: Unread, options: Options) -> tuple[int, ...]:
     """The shape that `arrange` will give each example, from the header alone."""
     if x.dtype.kind not in "biuf":
         raise ValueError(f"has dtype {x.dtype}, but inputs must be real numbers")
     if not x.shape or 0 in x.shape:
         raise ValueError(f"has shape {x.shape}, and so no examples")
-    return arrange(np.broadcast_to(np.uint8(0), x.shape), channels, image_shape).shape[1:]
+    return arrange(np.broadcast_to(np.uint8(0), x.shape), options).shape[1:]
 
 
-def arrange(x: np.ndarray, channels: Channels, image_shape: tuple[int, ...] | None) -> np.ndarray:
-    """A view of `x` with shape (N, height, width, channels) or (N, features)."""
+def arrange(x: np.ndarray, options: Options) -> np.ndarray:
+    """A view of `x`: (N, height, width, channels), (N, steps, features) or (N, features)."""
+    channels, image_shape = options.channels, options.image_shape
+    if options.sequences:
+        if x.ndim not in (2, 3) or image_shape:
+            raise ValueError(
+                f"has shape {x.shape}, but {option('sequences', True)} needs (examples, steps) or "
+                f"(examples, steps, features), and no {option('image_shape')}"
+            )
+        return x if x.ndim == 3 else x[..., None]
     if image_shape:
         if len(image_shape) not in (2, 3) or math.prod(image_shape) != x[0].size:
             raise ValueError(
-                f"has examples of shape {x.shape[1:]}, which --image-shape "
-                f"{' '.join(map(str, image_shape))} does not fit. Give two or three sizes"
+                f"has examples of shape {x.shape[1:]}, which "
+                f"{option('image_shape', image_shape)} does not fit. Give two or three sizes"
             )
         x = x.reshape(len(x), *image_shape)
     if x.ndim in (1, 3):
@@ -36,13 +41,13 @@ def arrange(x: np.ndarray, channels: Channels, image_shape: tuple[int, ...] | No
     if x.ndim == 2:
         return x
     if x.ndim > 4:
-        raise ValueError(f"has shape {x.shape}. If these are images, give --image-shape")
+        raise ValueError(f"has shape {x.shape}. If these are images, give {option('image_shape')}")
     if channels == "auto":
         first, last = x.shape[1] <= _MAX_CHANNELS, x.shape[3] <= _MAX_CHANNELS
         if first == last:
             raise ValueError(
                 f"has shape {x.shape}, where the channels could be first or last. "
-                "Pass --channels first or --channels last"
+                f"Pass {option('channels', 'first')} or {option('channels', 'last')}"
             )
         channels = "first" if first else "last"
     return x.transpose(0, 2, 3, 1) if channels == "first" else x

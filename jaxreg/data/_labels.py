@@ -1,12 +1,17 @@
-"""Bringing labels, as people save them, to class indices."""
+"""Bringing labels, as people save them, to class indices or quantities."""
 
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxreg.data._options import option
 from jaxreg.data._reading import Unread
 
 _NOT_ONE_HOT = "has shape {} and is not one-hot. Give each example exactly one class"
+# Sums of squared errors must fit float32.
+_MAX_QUANTITY = 1e15
 
 
 def check_header(y: Unread, x: Unread) -> None:
@@ -40,7 +45,8 @@ def flatten(y: np.ndarray) -> np.ndarray:
         return np.strings.strip(np.strings.decode(y, "utf-8") if y.dtype.kind == "S" else y)
     if y.dtype.kind == "f" and (fractional := y[y != np.round(y)]).size:
         raise ValueError(
-            f"has the label {fractional[0]}, but classes must be whole numbers or strings"
+            f"has the label {fractional[0]}, but classes must be whole numbers or strings. For "
+            f"a quantity, give {option('task', 'regression')}"
         )
     if y.dtype.kind == "f" and float(np.abs(y).max()) >= 2**63:
         raise ValueError(
@@ -50,12 +56,44 @@ def flatten(y: np.ndarray) -> np.ndarray:
     return y.astype(np.uint64 if y.dtype.kind == "u" else np.int64)
 
 
-def encode(y: np.ndarray, classes: tuple[Any, ...]) -> np.ndarray:
-    values, positions = np.unique(y, return_inverse=True)
-    index = {label: i for i, label in enumerate(classes)}
-    if unknown := [label for label in values.tolist() if label not in index]:
+def quantities(y: np.ndarray) -> np.ndarray:
+    """One float32 for each example."""
+    if y.dtype.kind not in "biuf" or y.size != max(y.shape):
+        raise ValueError(f"is {y.dtype} of shape {y.shape}. Regression needs one number an example")
+    y = y.ravel().astype(np.float64)
+    if (is_bad := ~(np.abs(y) < _MAX_QUANTITY)).any():
         raise ValueError(
-            f"has the label {unknown[0]!r}, which no training example has. "
+            f"has the value {y[is_bad][0]} in example {is_bad.argmax()}. Fill or remove it, or "
+            f"rescale the values to below {_MAX_QUANTITY:g}"
+        )
+    return y.astype(np.float32)
+
+
+def several(classes: Sequence[Any]) -> tuple[Any, ...]:
+    if len(classes) < 2:
+        raise ValueError(f"has only the class {classes[0]!r}. Training needs at least two")
+    return tuple(classes)
+
+
+def fold(name: object) -> str:
+    """What two spellings of one name have in common."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
+
+
+def positions(values: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
+    """Where each value is among those known, or -1. Another letter case will do if it is clear."""
+    exact, folded = {label: i for i, label in enumerate(known)}, dict[str, int]()
+    for label, i in exact.items():
+        folded[fold(label)] = -1 if fold(label) in folded else i
+    return np.array([exact.get(value, folded.get(fold(value), -1)) for value in values], np.int32)
+
+
+def encode(y: np.ndarray, classes: tuple[Any, ...]) -> np.ndarray:
+    values, inverse = np.unique(y, return_inverse=True)
+    indices = positions(values.tolist(), classes)
+    if (indices < 0).any():
+        raise ValueError(
+            f"has the label {values.tolist()[indices.argmin()]!r}, which no training example has. "
             "Label every split in the same way"
         )
-    return np.array([index[label] for label in values.tolist()], np.int32)[positions]
+    return indices[inverse]

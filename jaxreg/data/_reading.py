@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import math
 import os
 import tarfile
@@ -9,9 +10,12 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
+
+from jaxreg.data._options import option
 
 _CHUNK_BYTES = 2**22
 _UNREADABLE = (
@@ -61,13 +65,25 @@ class Budget:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if not all(0 <= length < 2**63 for length in shape):
             raise ValueError(f"the header claims the impossible shape {shape}")
+        self.add(size, f"the header claims shape {shape}")
+        return size
+
+    def add(self, size: int, cause: str) -> None:
         self.used += size
         if self.used > self.limit_gb * 1e9:
             raise ValueError(
-                f"the header claims shape {shape}, which brings the data to {self.used / 1e9:.3g} "
-                f"GB, over the limit of {self.limit_gb:g} GB. If that is right, raise --max-gb"
+                f"{cause}, which brings the data to {self.used / 1e9:.3g} GB, over the limit of "
+                f"{self.limit_gb:g} GB. If that is right, raise {option('max_gb')}"
             )
-        return size
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"To read {purpose}, install jaxreg's files extra: pip install duckdb pillow"
+        ) from error
 
 
 def check_whole(claimed: int, present: int) -> None:

@@ -1,126 +1,178 @@
-"""From the value of `--data` to a checked `Dataset`."""
+"""From a name or a path to a checked `Dataset`, or to new data for a trained model."""
 
+import dataclasses
 import os
-import textwrap
-from importlib import resources
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxreg._functional import checks
-from jaxreg.data import _cifar, _download, _idx, _inputs, _labels, _npz, _scales
-from jaxreg.data._dataset import Dataset, Split
-from jaxreg.data._inputs import Channels
-from jaxreg.data._reading import Budget, Unread, naming
+from jaxreg.data import _arrays, _cells, _download, _images, _tables
+from jaxreg.data._arrays import Scanned
+from jaxreg.data._dataset import Dataset, Inputs, Split, Table
+from jaxreg.data._options import Channels, Decimal, Options, Task
+from jaxreg.data._reading import Budget, naming
 
 NAMED = ("digits", *_download.SOURCES)
-_SPLITS = ("train", "val", "test")
-_ARRAYS = tuple(f"{kind}_{split}" for split in _SPLITS for kind in "xy")
-_MAX_VALIDATION = 5000
-# The inputs and labels of each split.
-_Pairs = dict[str, tuple[Unread, Unread]]
+Source = str | os.PathLike[str]
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: Source,
     *,
     channels: Channels = "auto",
     image_shape: tuple[int, ...] | None = None,
     max_gb: float = 8.0,
+    sequences: bool = False,
+    task: Task = "auto",
+    target: str | None = None,
+    time: str | None = None,
+    window: int | None = None,
+    val_from: str | None = None,
+    test_from: str | None = None,
+    features: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    delimiter: str | None = None,
+    decimal: Decimal = "auto",
+    date_format: str = "auto",
 ) -> Dataset:
-    """Reads a data set. Without a validation split, a tenth of training is held out, up to 5,000.
+    """Reads a data set, and makes the splits that it lacks.
+
+    Without a validation split, a tenth of training is held out, up to 5,000. Data with no splits
+    at all gives a fifth to test and a tenth to validation. Tables and image folders need the
+    `files` extra.
 
     Args:
-      source: `"digits"`, `"fashion-mnist"`, `"cifar10"` or `"cifar100"`, or the path of an `.npz`
-        file, a folder of IDX files, or a CIFAR archive or folder.
+      source: `"digits"`, `"fashion-mnist"`, `"cifar10"` or `"cifar100"`, or the path of a CSV,
+        Parquet or `.npz` file, a folder with a folder of images for each class, a folder of IDX
+        files, or a CIFAR archive or folder.
       channels: Where the channel axis of images is. `"auto"` takes the only one of size 1 to 4.
-      image_shape: The shape to give each example, for images that were saved flat.
+      image_shape: The shape to give each example, for images that were saved flat or as files.
       max_gb: The most that the arrays may take in memory.
+      sequences: Whether arrays hold `(examples, steps, features)`, with the examples in order of
+        time. Validation is then the end of training.
+      task: Whether the labels are classes or quantities. `"auto"` decides from their values.
+      target: The column of a table to predict.
+      time: The column that orders the rows of a table, for a forecast.
+      window: The number of rows from which the next row's target is forecast.
+      val_from: The time at which validation starts, such as `"2012-01-01"`.
+      test_from: The time at which the test split starts.
+      features: The only columns to use as inputs. By default all are.
+      ignore: Columns not to use as inputs.
+      categorical: Columns whose values are categories, whatever they look like.
+      delimiter: What separates the cells of a CSV file, if it is not detected.
+      decimal: The decimal mark, for a file that leaves it open.
+      date_format: The spelling of the dates, such as `"%d/%m/%Y"`, for a file that leaves it open.
+
+    Returns:
+      The training, validation and test splits.
 
     Raises:
       ValueError: If a file is damaged or ambiguous. The message names it and the cause.
+
+    Example:
+      >>> from jaxreg.data import load
+      >>> x, y = load("digits").train.take(slice(32))
+      >>> x.shape, y.shape
+      ((32, 8, 8, 1), (32,))
     """
-    checks.choice("channels", channels, Channels)
-    arrays, found, classes = _scan(source, Budget(max_gb))
-    is_cifar, splits = bool(classes), _paired(source, arrays, found)
-    _check_headers(splits, channels, image_shape)
-    made: dict[str, Split] = {}
-    for split, (inputs, labels) in splits.items():
-        with naming(inputs.origin):
-            x = _inputs.arrange(inputs.read(), channels, image_shape)
-            _inputs.check_finite(x)
-        with naming(labels.origin):
-            y = _labels.flatten(labels.read())
-            _labels.check_count(len(y), inputs)
-            classes = classes or tuple(np.unique(y).tolist())
-            if len(classes) < 2:
-                raise ValueError(f"has only the class {classes[0]!r}. Training needs at least two")
-            made[split] = Split(x, _labels.encode(y, classes), np.arange(len(x)))
-        if split != "train":
-            _scales.check_against_split(inputs.origin, made[split], made["train"])
-    if "val" not in made:
-        size = min(max(len(made["train"]) // 10, 1), _MAX_VALIDATION)
-        made["train"], made["val"] = made["train"].divide(size)
-    return Dataset(**made, classes=classes, is_cifar=is_cifar)
-
-
-def _paired(source: Any, arrays: dict[str, Unread], found: list[str]) -> _Pairs:
-    splits = [s for s in _SPLITS if s != "val" or {"x_val", "y_val"} & set(arrays)]
-    if missing := [f"{k}_{s}" for s in splits for k in "xy" if f"{k}_{s}" not in arrays]:
-        listed = textwrap.shorten(", ".join(found), 400, placeholder=" and more") or "nothing"
-        raise ValueError(
-            f"{source}: lacks {', '.join(missing)}, and holds {listed}. It needs inputs x and "
-            "labels y for train and test: arrays of those names, or IDX files named as MNIST's are"
-        )
-    return {split: (arrays[f"x_{split}"], arrays[f"y_{split}"]) for split in splits}
-
-
-def _check_headers(splits: _Pairs, channels: Channels, image_shape: tuple[int, ...] | None) -> None:
-    """Refuses all that can be refused before an array is read."""
-    train = None
-    for inputs, labels in splits.values():
-        with naming(inputs.origin):
-            shape = _inputs.example_shape(inputs, channels, image_shape)
-            train = train or shape
-            if shape != train:
-                raise ValueError(f"has examples of shape {shape}, but training has {train}")
-        with naming(labels.origin):
-            _labels.check_header(labels, inputs)
-
-
-def _scan(source: Any, budget: Budget) -> tuple[dict[str, Unread], list[str], Any]:
-    """The arrays, the names that the source holds, and the classes if the format fixes them."""
-    if source == "digits":
-        return _in_memory(source, _digits()), [], ()
-    path = _download.fetch(source) if source in _download.SOURCES else Path(source).expanduser()
-    if not path.exists():
-        raise ValueError(f"{source}: no such file or folder, and not one of {', '.join(NAMED)}")
-    if path.is_dir() and (files := _idx.find(path)):
-        headers = {name: _idx.scan(file, budget) for name, file in files.items()}
-        return headers, [file.name for file in files.values()], ()
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return *_npz.scan(path, _ARRAYS, budget), ()
-    if (
-        _cifar.find(path)
-        if path.is_dir()
-        else path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))
-    ):
-        arrays, classes = _cifar.read(path, budget)
-        return _in_memory(source, arrays), [], tuple(range(classes))
-    raise ValueError(
-        f"{source}: not an .npz file, a folder of IDX files such as train-images-idx3-ubyte.gz, "
-        "or an archive or folder of CIFAR's binary version"
+    options = Options(
+        channels=channels,
+        image_shape=image_shape and tuple(image_shape),
+        max_gb=max_gb,
+        sequences=sequences,
+        task=task,
+        target=target,
+        time=time,
+        window=window,
+        val_from=None if val_from is None else str(val_from),
+        test_from=None if test_from is None else str(test_from),
+        features=_names(features),
+        ignore=_names(ignore),
+        categorical=_names(categorical),
+        delimiter=delimiter,
+        decimal=decimal,
+        date_format=date_format,
     )
+    found = _find(source, options)
+    with naming(source):
+        if isinstance(found, Path):
+            options.check_for("a table" if _is_table(found) else "images")
+            return (_tables.load if _is_table(found) else _images.load)(found, options)
+        options.check_for("arrays")
+    return _arrays.load(found, options)
 
 
-def _in_memory(source: Any, arrays: dict[str, np.ndarray]) -> dict[str, Unread]:
-    return {name: Unread.of(f"{source}: {name}", array) for name, array in arrays.items()}
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _digits() -> dict[str, np.ndarray]:
-    """Every fifth image is for testing. digits.LICENSE credits the data."""
-    with resources.as_file(resources.files("jaxreg.data") / "digits.csv.gz") as path:
-        table = np.loadtxt(path, delimiter=",", dtype=np.uint8)
-    x, y, test = table[:, :-1].reshape(-1, 8, 8), table[:, -1], np.arange(len(table)) % 5 == 0
-    return {"x_train": x[~test], "y_train": y[~test], "x_test": x[test], "y_test": y[test]}
+class Expected(NamedTuple):
+    """What a trained model takes, and how its own data was read."""
+
+    input_shape: tuple[int, ...]
+    classes: tuple[Any, ...]
+    table: Table | None
+    options: Options
+
+    def labelled(self, source: Source) -> dict[str, Split]:
+        """The splits of other data that the model can be scored on."""
+        found = _find(source, self.options)
+        if isinstance(found, Scanned):
+            splits = _arrays.labelled(found, self.classes, self._for_arrays())
+        with naming(source):
+            if isinstance(found, Path) and _is_table(found):
+                split = _tables.labelled(found, self._table(), self.classes, self.options)
+                splits = {"test": split}
+            elif isinstance(found, Path):
+                splits = _images.labelled(found, self.input_shape, self.classes, self.options)
+            for split in splits.values():
+                self._check_shape(split.x.shape[1:])
+        return splits
+
+    def unlabelled(self, source: Source) -> Inputs:
+        found = _find(source, self.options)
+        if isinstance(found, Scanned):
+            inputs = _arrays.unlabelled(found, self._for_arrays())
+        with naming(source):
+            if isinstance(found, Path) and _is_table(found):
+                inputs = _tables.unlabelled(found, self._table(), self.options)
+            elif isinstance(found, Path):
+                inputs = _images.unlabelled(found, self.input_shape, self.options)
+            self._check_shape(inputs.x.shape[1:])
+        return inputs
+
+    def _for_arrays(self) -> Options:
+        return dataclasses.replace(self.options, sequences=len(self.input_shape) == 2)
+
+    def _table(self) -> Table:
+        if self.table is None:
+            raise ValueError("is a table, but the model was not trained on one")
+        return self.table
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if shape != self.input_shape:
+            raise ValueError(f"has shape {shape}, but the model takes {self.input_shape}")
+
+
+def _is_table(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in _cells.SUFFIXES
+
+
+def _find(source: Source, options: Options) -> Scanned | Path:
+    """The headers of the source's arrays, or the path of its table or images."""
+    if source == "digits":
+        return _arrays.digits()
+    name = os.fspath(source)
+    path = _download.fetch(name) if source in _download.SOURCES else Path(source).expanduser()
+    if not path.exists():
+        raise ValueError(f"{name}: no such file or folder, and not one of {', '.join(NAMED)}")
+    if scanned := _arrays.scan(name, path, Budget(options.max_gb)):
+        return scanned
+    if _is_table(path) or _images.are_in(path):
+        return path
+    raise ValueError(
+        f"{name}: not a .csv, .parquet or .npz file, a folder of PNG or JPEG images, a folder of "
+        "IDX files such as train-images-idx3-ubyte.gz, or an archive or folder of CIFAR's binary "
+        "version"
+    )

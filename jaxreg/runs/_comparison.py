@@ -5,22 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from jaxreg.runs._folder import read_json
+from jaxreg.runs._metric import ACCURACY, Metric
 from jaxreg.training._steps import Damaged, set_aside
 
-_MEASURES = ("val_accuracy", "test_accuracy", "gap", "seconds")
-# A smaller lead of training over validation accuracy leaves a regulariser little to win.
-_OVERFIT_GAP = 0.01
 
-
-def stored_result(folder: Path) -> dict[str, Any] | None:
+def stored_result(folder: Path, metric: Metric = ACCURACY) -> dict[str, Any] | None:
     """What a finished run has left. A damaged result is set aside, and the run writes it again."""
+    measures = f"val_{metric.name}", f"test_{metric.name}", "gap", "seconds"
     for path in filter(Path.exists, (folder / "summary.json", folder / "diverged.json")):
         try:
             match result := read_json(path):
                 case {"diverged": str()}:
                     return result
                 case {"examples": {"test": int()}} if all(
-                    isinstance(result.get(name), float) for name in _MEASURES
+                    isinstance(result.get(name), float) for name in measures
                 ):
                     return result
             raise Damaged(f"{path} is damaged: it lacks the run's results.")
@@ -30,6 +28,6 @@ def stored_result(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def overfits(gap: dict[str, float] | None) -> bool | None:
+def overfits(gap: dict[str, float] | None, metric: Metric = ACCURACY) -> bool | None:
     """Whether this interval of the gap is clearly large. A variant that diverged has none."""
-    return None if gap is None else gap["mean"] > _OVERFIT_GAP and gap["low"] > 0
+    return None if gap is None else gap["mean"] > metric.overfit_gap and gap["low"] > 0

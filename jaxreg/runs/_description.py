@@ -10,13 +10,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxreg.data._dataset import Table
+from jaxreg.data._options import flag
 from jaxreg.runs._folder import FORMAT, read_json, write_json
-from jaxreg.runs._settings import FORMAT_1_OPTIONS, Settings, flag
+from jaxreg.runs._settings import FORMAT_1_OPTIONS, Settings
 from jaxreg.training import _steps
 from jaxreg.training._steps import Damaged
 
 # These say where the data is and how to read it. The data's fingerprint is compared instead.
 _MAY_CHANGE = ("data", "max_gb", "channels", "image_shape", "recipe")
+_MAY_CHANGE += ("delimiter", "decimal", "date_format")
 # `Settings.resolved` fills these in before a run starts.
 _RESOLVED = ("model", "depth", "width", "norm", "optimizer", "learning_rate", "epochs", "augment")
 
@@ -69,8 +72,10 @@ def _checked(path: Path, stored: Any) -> dict[str, Any]:
         )
     kinds = {"settings": dict, "input_shape": tuple[int, ...], "classes": list, "fingerprint": str}
     for name, kind in kinds.items():
-        if not (stored.get(name) and _is_a(stored[name], kind)):
+        if not _is_a(stored.get(name), kind) or not (stored[name] or name == "classes"):
             raise Damaged(f"{path} is damaged: {name} is {json.dumps(stored.get(name))}.")
+    if not _is_a(stored.get("table"), Table | None):
+        raise Damaged(f"{path} is damaged: table is {json.dumps(stored['table'])}.")
     settings, hints = stored["settings"], typing.get_type_hints(Settings)
     for name in (*_RESOLVED, *settings):
         value = settings.get(name)
@@ -90,8 +95,14 @@ def _is_a(value: Any, hint: Any) -> bool:
         return value in args
     if origin in (typing.Union, types.UnionType):
         return any(_is_a(value, arg) for arg in args)
-    if origin is tuple:
+    if origin in (tuple, list):
         return isinstance(value, list) and all(_is_a(item, args[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_is_a(item, args[1]) for item in value.values())
+    if hint is Table:
+        hints = typing.get_type_hints(hint)
+        is_whole = isinstance(value, dict) and value.keys() == hints.keys()
+        return is_whole and all(_is_a(value[name], hints[name]) for name in hints)
     return isinstance(value, int | float if hint is float else hint)
 
 

@@ -1,11 +1,10 @@
-"""Loss and accuracy over every example of a split."""
+"""The loss and the score over every example of a split."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -26,15 +25,15 @@ class Evaluator:
 
         def totals(weights: Any, x: jax.Array, y: jax.Array, valid: jax.Array) -> jax.Array:
             unused = reseeded(rngs, jax.random.key(0))
-            logits = nnx.merge(graphdef, *weights, unused, copy=True)(x)
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
-            return jnp.stack([losses.sum(where=valid), (valid & (logits.argmax(-1) == y)).sum()])
+            model = nnx.merge(graphdef, *weights, unused, copy=True)
+            losses, scores = model._losses_and_scores(model(x), y)
+            return jnp.stack([losses.sum(where=valid), scores.sum(where=valid)])
 
         self._totals, self._mesh = jax.jit(totals), mesh
         self._size = _BATCH_SIZE * (mesh.size if mesh else 1)
 
     def __call__(self, weights: tuple[Any, Any], split: Split) -> tuple[float, float]:
-        """The mean loss and the accuracy of `(params, model_state)`."""
+        """The mean loss and the mean score of `(params, model_state)`."""
         weights = place_state(weights, self._mesh) if self._mesh else weights
         sums = []
         for start in range(0, len(split), self._size):
@@ -44,5 +43,5 @@ class Evaluator:
             if self._mesh:
                 batch = place_batch(batch, self._mesh, self._mesh.axis_names)
             sums.append(self._totals(weights, *batch))
-        loss, correct = np.array(jax.device_get(sums), np.float64).sum(0).tolist()
-        return loss / len(split), correct / len(split)
+        loss, score = np.array(jax.device_get(sums), np.float64).sum(0).tolist()
+        return loss / len(split), score / len(split)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxreg.data._augment import shift_and_flip
-from jaxreg.runs._classifier import Classifier, build_model, build_optimizer
+from jaxreg.runs._building import build_model, build_optimizer
 from jaxreg.runs._evaluation import Evaluator
+from jaxreg.runs._linear import LinearFit
+from jaxreg.runs._predictors import Predictor
 from jaxreg.runs._settings import Settings
 from jaxreg.training import TrainState, from_nnx, init_state, make_train_step
 
@@ -36,13 +37,13 @@ class Stored(NamedTuple):
         return self.best or (self.params, self.model_state)
 
 
-def _objective(model: Classifier, batch: Any, *, augment: bool) -> Any:
+def _objective(model: Predictor, batch: Any, *, augment: bool) -> Any:
     x, y = model.normalise(batch[0]), batch[1]
     if augment:
         x = shift_and_flip(model.augmentation(), x)
-    logits, active_depth = model.network.with_active_depth(x)
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
-    return loss, {"active_depth": active_depth}
+    last_layer, active_depth = model.network.with_active_depth(x)
+    losses, _ = model._losses_and_scores(model._outputs(x, last_layer), y)
+    return losses.mean(), {"active_depth": active_depth}
 
 
 class Learner:
@@ -58,10 +59,15 @@ class Learner:
         objective = functools.partial(_objective, augment=settings.augment == "shift-flip")
         optimizer = build_optimizer(settings, total_steps)
 
-        def initial(seed: jax.Array, mean: jax.Array, std: jax.Array) -> Stored:
+        def initial(
+            seed: jax.Array, mean: jax.Array, std: jax.Array, linear: LinearFit | None = None
+        ) -> Stored:
             # XLA's own generator compiles several times faster than Threefry.
             model = build(jax.random.key(seed, impl="unsafe_rbg"))
             model.mean[...], model.std[...] = mean, std
+            if linear is not None and not classes:
+                model.slopes[...] = linear.slopes.reshape(input_shape)
+                model.intercept[...], model.spread[...] = linear.intercept[0], linear.spread
             weights = from_nnx(model, objective)[1:]
             state = init_state(jax.random.key(seed), weights[0], optimizer, weights[1])
             best = jax.tree.map(jnp.copy, weights) if settings.select == "best" else None

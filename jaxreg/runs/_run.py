@@ -15,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.data import Dataset
+from jaxreg.data._scales import Moments
 from jaxreg.data._sources import NAMED
-from jaxreg.runs import _description, _folder, _hosts
+from jaxreg.runs import _description, _folder, _hosts, _linear
 from jaxreg.runs._learner import Learner, Stored
+from jaxreg.runs._metric import metric_for
 from jaxreg.runs._progress import Progress
 from jaxreg.runs._settings import Settings
 from jaxreg.training import Checkpoints, shuffled_batches, train
@@ -44,6 +46,13 @@ class Run:
                 f"each of {jax.device_count()} devices. Use a multiple of {parts}, up to the "
                 f"{len(data.train)} training examples."
             )
+        inputs = math.prod(data.input_shape)
+        if not data.classes and inputs > _linear.MAX_INPUTS:
+            raise ValueError(
+                f"An example has {inputs} inputs, but regression takes at most "
+                f"{_linear.MAX_INPUTS}. Use fewer --features or a shorter --window."
+            )
+        self.metric = metric_for(data.classes)
         self.steps_per_epoch = len(data.train) // size
         self.total_steps = self.steps_per_epoch * self.settings.epochs
         unseeded = dataclasses.replace(self.settings, seed=0)
@@ -106,7 +115,8 @@ class Run:
         """Claims the folder, and returns its newest checkpoint or else the initial state."""
         self._write(lambda folder: stack.enter_context(_folder.locked(folder, "run.json")))
         self._write(self._claim)
-        stored = self.learner.initial(np.uint32(self.settings.seed), *self.data.normalisation())
+        seed = np.uint32(self.settings.seed)
+        stored = self.learner.initial(seed, *self._normalisation, self._linear_fit)
         stored = place_state(stored, self.mesh) if self.mesh else stored
         if self.folder:
             self._checkpoints = stack.enter_context(Checkpoints(self.folder / "checkpoints"))
@@ -129,6 +139,24 @@ class Run:
             _folder.write_metrics(folder, self.progress.history)
 
     @functools.cached_property
+    def _normalisation(self) -> Moments:
+        return self.data.normalisation()
+
+    @functools.cached_property
+    def _linear_fit(self) -> _linear.LinearFit | None:
+        data = self.data
+        is_small = math.prod(data.input_shape) <= _linear.MAX_INPUTS
+        is_wanted = not data.classes or (data.is_ordered and is_small)
+        return _linear.fit(data, self._normalisation) if is_wanted else None
+
+    @functools.cached_property
+    def references(self) -> dict[str, dict[str, float]]:
+        """The scores of simple methods, for a forecast or a regression."""
+        if (linear := self._linear_fit) is None:
+            return {}
+        return _linear.references(self.data, self._normalisation, linear, self.metric.name)
+
+    @functools.cached_property
     def description(self) -> dict[str, Any]:
         """What run.json holds."""
         source = self.settings.data
@@ -138,6 +166,7 @@ class Run:
             "settings": dataclasses.asdict(self.settings) | {"data": source},
             "input_shape": self.data.input_shape,
             "classes": self.data.classes,
+            "table": self.data.table and dataclasses.asdict(self.data.table),
             "fingerprint": self.data.fingerprint(),
         }
 
@@ -163,19 +192,19 @@ class Run:
 
     def _end_epoch(self, stored: Stored) -> Stored:
         weights, done = (stored.params, stored.model_state), self.progress
-        val_loss, val_accuracy = self.learner.evaluate(weights, self.data.val)
-        if not math.isfinite(val_loss):
+        val_loss, val_score = self.learner.evaluate(weights, self.data.val)
+        if not math.isfinite(val_loss + val_score):
             raise FloatingPointError(
                 f"The validation loss is {val_loss} at step {int(stored.step)}."
             )
-        _, train_accuracy = self.learner.evaluate(weights, self.data.train.sample(_GAP_EXAMPLES))
+        _, train_score = self.learner.evaluate(weights, self.data.train.sample(_GAP_EXAMPLES))
         line = {
             "epoch": len(done.history) + 1,
             "train_loss": done.loss / self.steps_per_epoch,
             "val_loss": val_loss,
-            "train_accuracy": train_accuracy,
-            "val_accuracy": val_accuracy,
-            "gap": train_accuracy - val_accuracy,
+            f"train_{self.metric.name}": train_score,
+            f"val_{self.metric.name}": val_score,
+            "gap": self.metric.gap(train_score, val_score),
             "active_depth": done.active_depth / self.steps_per_epoch,
             "seconds": done.seconds,
         }
@@ -188,16 +217,20 @@ class Run:
         history = self.progress.history
         if self.settings.select == "last":
             return history[-1]
-        return max(history, key=lambda line: line["val_accuracy"])
+        return max(history, key=lambda line: self.metric.merit(line[f"val_{self.metric.name}"]))
 
     def _summary(self, stored: Stored) -> dict[str, Any]:
-        test_loss, test_accuracy = self.learner.evaluate(stored.selected, self.data.test)
-        names = ("epoch", "train_accuracy", "val_loss", "val_accuracy", "gap")
+        test_loss, test_score = self.learner.evaluate(stored.selected, self.data.test)
+        metric = self.metric.name
+        if not math.isfinite(test_score):
+            raise FloatingPointError(f"The test {self.metric.label} is {test_score}.")
+        names = ("epoch", f"train_{metric}", "val_loss", f"val_{metric}", "gap")
         return {
             "settings": dataclasses.asdict(self.settings),
-            "test_accuracy": test_accuracy,
+            f"test_{metric}": test_score,
             "test_loss": test_loss if math.isfinite(test_loss) else None,
             **{name: self._selected_epoch()[name] for name in names},
+            **({"references": self.references} if self.references else {}),
             "seconds": sum(line["seconds"] for line in self.progress.history),
             "examples": {name: len(getattr(self.data, name)) for name in ("train", "val", "test")},
             "devices": describe_devices(),

@@ -8,7 +8,7 @@ from jaxreg._functional import checks, stack_checks
 from jaxreg._functional.checks import Execution, Scaling, Schedule
 from jaxreg._functional.stack_checks import StackMode
 from jaxreg.data import Dataset, load
-from jaxreg.data._inputs import Channels
+from jaxreg.data._options import Channels, Decimal, Options, Task, flag
 from jaxreg.models._network import Norm
 
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -20,6 +20,7 @@ _OPTIMIZER_DEFAULTS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4},
     "adamw": {"learning_rate": 2e-3, "weight_decay": 0.05},
 }
+_FORECAST_DEFAULTS = {"depth": 4, "width": 32}
 _OPTIONS = {"zero_init": True, "drop_downsampling": False, "decay_all": False}
 # Runs of format 1 had no such settings, and behaved like this.
 FORMAT_1_OPTIONS = {"zero_init": False, "drop_downsampling": True, "decay_all": True}
@@ -28,16 +29,23 @@ FORMAT_1_OPTIONS = {"zero_init": False, "drop_downsampling": True, "decay_all": 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     data: str = "digits"
-    """digits, fashion-mnist, cifar10, cifar100, an .npz file, an IDX folder, or a CIFAR archive
-    or folder."""
+    """digits, fashion-mnist, cifar10, cifar100, a .csv, .parquet or .npz file, a folder with a
+    folder of images for each class, an IDX folder, or a CIFAR archive or folder."""
+    target: str | None = None
+    """The column of a table to predict."""
+    time: str | None = None
+    """The column that orders a table's rows. With --window, the target is forecast."""
+    window: int | None = None
+    """The number of rows from which the next row's target is forecast."""
     recipe: Literal["huang2016"] | None = None
     """Start from the settings of the 2016 paper. Other flags override them."""
     model: Literal["resnet", "mlp", "transformer"] | None = None
-    """If None, resnet for images and mlp for flat features."""
+    """If None, resnet for images and mlp otherwise."""
     depth: int | None = None
-    """If None, 20 for resnet (any 6n+2), 8 blocks for mlp and 4 layers for transformer."""
+    """If None, 20 for resnet (any 6n+2), 8 blocks for mlp and 4 layers for transformer. A
+    forecast gets 4."""
     width: int | None = None
-    """If None, 16 for resnet, 128 for mlp and 96 for transformer."""
+    """If None, 16 for resnet, 128 for mlp and 96 for transformer. A forecast gets 32."""
     rate: float = 0.5
     """The drop probability that the schedule rises towards. 0 is constant depth."""
     schedule: Schedule = "huang"
@@ -78,15 +86,35 @@ class Settings:
     augment: Literal["none", "shift-flip"] | None = None
     """Shifts of up to 4 pixels and mirroring. If None, on for CIFAR only."""
     select: Literal["last", "best"] = "last"
-    """Test the last epoch, or the one with the best validation accuracy."""
+    """Test the last epoch, or the one with the best validation score."""
     seed: int = 0
     """Sets the initial weights, the order of the data and the gates."""
     train_size: int | None = None
-    """Train on only this many examples, the same for every seed."""
+    """Train on only this many examples, the same for every seed. Of a series, the latest."""
+    task: Task = "auto"
+    """Whether the labels are classes or quantities."""
+    val_from: str | None = None
+    """The time at which validation starts, such as 2012-01-01. If None, it gets a tenth."""
+    test_from: str | None = None
+    """The time at which the test split starts. If None, it gets the last fifth of the rows."""
+    features: tuple[str, ...] = ()
+    """The only columns to use as inputs. A forecast always has the target's past too."""
+    ignore: tuple[str, ...] = ()
+    """Columns not to use as inputs."""
+    categorical: tuple[str, ...] = ()
+    """Columns whose values are categories, whatever they look like."""
+    delimiter: str | None = None
+    """What separates the cells of a CSV file. If None, it is detected."""
+    decimal: Decimal = "auto"
+    """The decimal mark, for a file that leaves it open."""
+    date_format: str = "auto"
+    """The spelling of the dates, such as %d/%m/%Y, for a file that leaves it open."""
+    sequences: bool = False
+    """The arrays hold (examples, steps, features), with the examples in order of time."""
     channels: Channels = "auto"
     """Where the channel axis of your images is."""
     image_shape: tuple[int, ...] | None = None
-    """The shape of one image, if they were saved flat."""
+    """The shape of one image, if they were saved flat, or the size to bring image files to."""
     max_gb: float = 8.0
     """Refuse data that would take more memory than this."""
 
@@ -107,21 +135,21 @@ class Settings:
 
     def for_data(self) -> "Settings":
         """Only the settings that `load_data` reads, so that variants can share their data."""
-        names = ("data", "channels", "image_shape", "max_gb", "train_size")
-        return Settings(**{name: getattr(self, name) for name in names})
+        return Settings(self.data, train_size=self.train_size, **vars(self.reading()))
+
+    def reading(self) -> Options:
+        return Options(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Options)})
 
     def load_data(self) -> Dataset:
-        data = load(
-            self.data, channels=self.channels, image_shape=self.image_shape, max_gb=self.max_gb
-        )
-        return dataclasses.replace(
-            data, train=data.train.sample(self.train_size or len(data.train))
-        )
+        data = load(self.data, **vars(self.reading()))
+        reduced = data.train.latest if data.is_ordered else data.train.sample
+        return dataclasses.replace(data, train=reduced(self.train_size or len(data.train)))
 
     def resolved(self, data: Dataset) -> "Settings":
         """With each default that depends on the model or the data filled in."""
         is_image = len(data.input_shape) == 3
         model = self.model or ("resnet" if is_image else "mlp")
+        self._check_inputs(model, data)
         defaults = {
             "model": model,
             "epochs": 20 if len(data.train) <= 10_000 else 5,
@@ -129,24 +157,26 @@ class Settings:
             **_OPTIONS,
             **_MODEL_DEFAULTS[model],
             **_OPTIMIZER_DEFAULTS[self.optimizer or _MODEL_DEFAULTS[model]["optimizer"]],
+            **(_FORECAST_DEFAULTS if data.is_ordered else {}),
         }
-        if not is_image and (model != "mlp" or self.augment == "shift-flip"):
-            needy = "--augment shift-flip" if model == "mlp" else f"--model {model}"
-            raise ValueError(
-                f"{needy} needs images, but {self.data} has {data.input_shape[0]} flat features. "
-                "Give --image-shape HEIGHT WIDTH [CHANNELS], or use --model mlp."
-            )
         batch_size = min(self.batch_size, len(data.train))
         return dataclasses.replace(self.filled(defaults), batch_size=batch_size)
+
+    def _check_inputs(self, model: str, data: Dataset) -> None:
+        fits = model == "mlp" or (model == "transformer" and data.is_ordered)
+        if len(data.input_shape) == 3 or (fits and self.augment != "shift-flip"):
+            return
+        needy = "--augment shift-flip" if fits else f"--model {model}"
+        kind = "sequences" if data.is_ordered else f"{data.input_shape[0]} flat features"
+        advice = "Leave it out" if fits else "Use --model mlp"
+        if not (data.is_ordered or data.table):
+            advice += ", or give --image-shape HEIGHT WIDTH [CHANNELS]"
+        raise ValueError(f"{needy} needs images, but {self.data} has {kind}. {advice}.")
 
     def filled(self, defaults: dict[str, Any]) -> "Settings":
         """With `defaults` in place of the settings that are None."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **unset)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 RECIPES = {

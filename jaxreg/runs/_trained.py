@@ -1,5 +1,6 @@
 """Reading a trained model back from its run folder."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,17 @@ import numpy as np
 from flax import nnx
 
 from jaxreg._flax.keys import reseeded
+from jaxreg.data import Split, _scales
+from jaxreg.data._dataset import Inputs, Table
+from jaxreg.data._sources import Expected, Source
 from jaxreg.runs import _description, _folder
-from jaxreg.runs._classifier import Classifier
 from jaxreg.runs._learner import Learner
+from jaxreg.runs._metric import metric_for
+from jaxreg.runs._predictors import Classifier, Regressor
 from jaxreg.runs._progress import Progress
 from jaxreg.training import Checkpoints
+
+_BATCH_SIZE = 256
 
 
 class Trained:
@@ -24,7 +31,9 @@ class Trained:
         _folder.check_local(folder)
         self.description = stored = _description.read(folder)
         self.settings = _description.settings_of(stored)
-        self.learner = Learner(self.settings, stored["input_shape"], stored["classes"], 1, None)
+        self.classes, self.metric = tuple(stored["classes"]), metric_for(stored["classes"])
+        self.table = Table(**stored["table"]) if stored.get("table") else None
+        self.learner = Learner(self.settings, stored["input_shape"], self.classes, 1, None)
         features = jnp.zeros(stored["input_shape"][-1])
         like = jax.eval_shape(self.learner.initial, jnp.uint32(0), features, features)
         with Checkpoints(folder / "checkpoints", read_only=True) as checkpoints:
@@ -34,22 +43,79 @@ class Trained:
         self.step, history = int(state.step), Progress.from_info(info, folder).history
         self.weights: Any = state.selected if history else (state.params, state.model_state)
 
-    @property
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of each channel or feature of the training data."""
-        state = self.weights[1]
-        return np.asarray(state["mean"][...]), np.asarray(state["std"][...])
+    def model(self, seed: int = 0) -> Classifier | Regressor:
+        abstract = self.learner.model
+        rngs = reseeded(nnx.state(abstract, nnx.RngState), jax.random.key(seed))
+        model = nnx.merge(nnx.graphdef(abstract), rngs, *self.weights)
+        model.eval()
+        return model
+
+    def predict(self, inputs: Inputs) -> np.ndarray:
+        model, split = self.model(), inputs.as_split()
+        apply, size = jax.jit(lambda model, x: model(x)), min(len(split), _BATCH_SIZE)
+        # A last short batch is padded, so that one compilation serves.
+        batches = ((i + np.arange(size)) % len(split) for i in range(0, len(split), size))
+        outputs = [np.asarray(apply(model, split.take(rows)[0])) for rows in batches]
+        return np.concatenate(outputs)[: len(split)]
+
+    def own_splits(self, source: str) -> dict[str, Split] | None:
+        """The validation and test splits, if the source holds what the run was trained on."""
+        data = dataclasses.replace(self.settings, data=source).load_data()
+        is_same = data.fingerprint() == self.description["fingerprint"]
+        return (
+            {"val": data.val, "test": data.test}
+            if is_same and data.classes == self.classes
+            else None
+        )
+
+    def labelled(self, source: Source) -> dict[str, Split]:
+        splits = self._expected().labelled(source)
+        self._check_scale(source, splits.get("test") or splits["val"])
+        return splits
+
+    def unlabelled(self, source: Source) -> Inputs:
+        inputs = self._expected().unlabelled(source)
+        self._check_scale(source, inputs.as_split())
+        return inputs
+
+    def _expected(self) -> Expected:
+        shape = tuple(self.description["input_shape"])
+        return Expected(shape, self.classes, self.table, self.settings.reading())
+
+    def _check_scale(self, source: Source, split: Split) -> None:
+        # A table's columns each have their own scale, and a series may rightly leave its old one.
+        if self.table is None:
+            state = self.weights[1]
+            moments = np.asarray(state["mean"][...]), np.asarray(state["std"][...])
+            _scales.check_against_model(os.fspath(source), split, moments)
 
 
-def load_model(run: str | os.PathLike[str], *, seed: int = 0) -> Classifier:
+def load_model(run: str | os.PathLike[str], *, seed: int = 0) -> Classifier | Regressor:
     """The model that `jaxreg train --out run` trained, in inference mode.
 
     It has the weights of the newest checkpoint, or with `--select best` those of the best epoch.
-    `seed` starts its RNG streams, which matter only if gates or dropout are turned on.
+    `seed` starts its RNG streams, which matter only if gates or dropout are turned on. It takes raw
+    inputs, which `load_inputs` makes from a table or from image files.
     """
-    trained = Trained(Path(run).expanduser())
-    abstract = trained.learner.model
-    rngs = reseeded(nnx.state(abstract, nnx.RngState), jax.random.key(seed))
-    model = nnx.merge(nnx.graphdef(abstract), rngs, *trained.weights)
-    model.eval()
-    return model
+    return Trained(Path(run).expanduser()).model(seed)
+
+
+def load_inputs(run: str | os.PathLike[str], source: str | os.PathLike[str]) -> np.ndarray:
+    """Reads data with no labels in the way that a run's own data was read.
+
+    Columns get the run's order and categories, and images its size and colours.
+
+    Args:
+      run: The folder that was given to `jaxreg train` as `--out`.
+      source: A table, an image or a folder of them, or an `.npz` file with `x` or `x_test`.
+
+    Returns:
+      A batch for `load_model(run)`: a table's rows in their order, or images in the order of their
+      paths. For a forecast it has every window, of which the last gives the next value.
+
+    Example:
+      >>> from jaxreg.runs import load_inputs, load_model
+      >>> x = load_inputs("runs/prices", "prices.csv")  # doctest: +SKIP
+      >>> next_value = load_model("runs/prices")(x[-1:])  # doctest: +SKIP
+    """
+    return Trained(Path(run).expanduser()).unlabelled(source).x

@@ -92,7 +92,7 @@ def test_flat_features_and_layout_flags(tmp_path):
     assert load(path).input_shape == (42,)
     assert_is_the_sample(load(path, image_shape=(6, 7)))
     path = npz(tmp_path, x=lambda x: x.reshape(-1, 2, 7, 3))
-    with pytest.raises(ValueError, match="--channels first"):
+    with pytest.raises(ValueError, match="channels='first'"):
         load(path)
     assert load(path, channels="first").input_shape == (7, 3, 2)
 
@@ -140,7 +140,7 @@ def test_bad_arrays_name_the_file_and_the_cause(tmp_path, form, cause):
             lambda data: data[:4] + struct.pack(">i", 10**8) + data[8:],
             "header claims 4200000000 bytes",
         ),
-        (lambda data: data[:4] + struct.pack(">i", 2**31 - 1) + data[8:], "--max-gb"),
+        (lambda data: data[:4] + struct.pack(">i", 2**31 - 1) + data[8:], "raise max_gb"),
     ],
 )
 def test_bad_idx_files(tmp_path, encode, cause):
@@ -150,7 +150,7 @@ def test_bad_idx_files(tmp_path, encode, cause):
 
 def test_damaged_archives(tmp_path):
     path = npz(tmp_path)
-    with pytest.raises(ValueError, match="--max-gb"):
+    with pytest.raises(ValueError, match="raise max_gb"):
         load(path, max_gb=1e-6)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match=r"data\.npz: truncated"):
@@ -246,3 +246,15 @@ def test_augmentation_shifts_by_up_to_four_and_flips():
     assert (
         set(columns) == {*range(2, 11), *range(21, 30)} and abs((columns > 15).mean() - 0.5) < 0.04
     )
+
+
+def test_sequences_stay_in_order(tmp_path):
+    x, path = np.sin(np.arange(50 * 12 * 3)).reshape(50, 12, 3), tmp_path / "data.npz"
+    y = np.arange(50) / 4
+    np.savez(path, x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:, None])
+    data = load(path, sequences=True)
+    assert data.input_shape == (12, 3) and data.classes == ()
+    np.testing.assert_array_equal(data.train.take(slice(None))[1], y[:36])
+    np.testing.assert_array_equal(data.val.take(slice(None))[1], y[36:40])
+    with pytest.warns(UserWarning, match="read as images.* sequences=True"):
+        assert load(path, task="regression").input_shape == (12, 3, 1)

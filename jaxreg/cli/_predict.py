@@ -1,0 +1,94 @@
+"""`jaxreg predict`."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tyro
+
+from jaxreg.cli._console import UsageError, make_console, parse
+from jaxreg.cli._other_data import Reading
+from jaxreg.data._dataset import Inputs
+from jaxreg.runs import _folder
+from jaxreg.runs._trained import Trained
+
+# What a spreadsheet would run as a formula, or turn into another number or a date: 007, 1e5, 3-4.
+_NOT_KEPT_AS_TEXT = re.compile(
+    r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20].*|[\t\r\n].*|(?!(0|[1-9]\d{0,14})$)\.?\d[\d\s.,:/eE%+-]*",
+    re.DOTALL,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Apply a trained run to data that needs no labels. A forecast ends with the next value."""
+
+    run: tyro.conf.Positional[Path]
+    """The folder that was given to train as --out."""
+    data: str
+    """A table with the run's inputs, an image or a folder of them, or an .npz file with x."""
+    out: Path | None = None
+    """The CSV file to write. If None, it is printed."""
+    reading: tyro.conf.OmitArgPrefixes[Reading] = dataclasses.field(default_factory=Reading)
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse(Flags, "predict", argv)
+    trained, console = Trained(flags.run), make_console()
+    trained.settings = flags.reading.applied_to(trained.settings)
+    if flags.out:
+        _check_out(flags.out, flags.data, trained.settings.data)
+    inputs = trained.unlabelled(flags.data)
+    columns = _columns(trained, inputs)
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *zip(*columns.values(), strict=True)])
+    if flags.out is None:
+        print(text.getvalue(), end="")
+        return
+    flags.out.parent.mkdir(parents=True, exist_ok=True)
+    _folder.write_text(flags.out, text.getvalue())
+    console.print(f"Wrote {len(inputs.x)} predictions to {flags.out}")
+    if trained.table and inputs.heading == "after":
+        value = columns["prediction"][-1]
+        console.print(f"The next {trained.table.target}, after {inputs.names[-1]}: {value}")
+
+
+def _check_out(out: Path, *sources: str) -> None:
+    if out.suffix.lower() != ".csv":
+        raise UsageError(f"--out {out} is not a .csv file.")
+    if not out.exists():
+        return
+    with out.open("rb") as file:
+        header = file.readline(100)
+    is_source = any(Path(source).expanduser().resolve() == out.resolve() for source in sources)
+    is_ours = re.fullmatch(rb"((row|after|file|example),prediction(,probability)?\s*)?", header)
+    if is_source or not is_ours:
+        raise ValueError(f"{out} holds something other than predictions. Change --out.")
+
+
+def _columns(trained: Trained, inputs: Inputs) -> dict[str, Sequence[object]]:
+    outputs = trained.predict(inputs)
+    if (is_bad := ~np.isfinite(outputs).reshape(len(outputs), -1).all(1)).any():
+        raise FloatingPointError(
+            f"The prediction for {inputs.heading} {inputs.names[int(is_bad.argmax())]} is not "
+            "finite. Check that the inputs are on the scale of training."
+        )
+    names = [_as_text(name) for name in inputs.names] if inputs.heading == "file" else inputs.names
+    if not trained.classes:
+        return {inputs.heading: names, "prediction": outputs.astype(str).tolist()}
+    classes = [_as_text(label) for label in trained.classes]
+    probabilities = 1 / np.exp(outputs - outputs.max(1, keepdims=True)).sum(1)
+    return {
+        inputs.heading: names,
+        "prediction": [classes[index] for index in outputs.argmax(1)],
+        "probability": [f"{value:.4f}" for value in probabilities],
+    }
+
+
+def _as_text(value: object) -> object:
+    """A leading apostrophe makes a spreadsheet leave the cell alone."""
+    return f"'{value}" if isinstance(value, str) and _NOT_KEPT_AS_TEXT.fullmatch(value) else value

@@ -1,0 +1,88 @@
+"""How data is to be read, and how a message names one of these options."""
+
+import contextlib
+import contextvars
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from typing import Literal
+
+from jaxreg._functional import checks
+
+Channels = Literal["auto", "first", "last"]
+Task = Literal["auto", "classification", "regression"]
+Decimal = Literal["auto", "point", "comma"]
+_FOR_TABLES = ("target", "time", "window", "features", "ignore", "categorical")
+_AS_FLAGS = contextvars.ContextVar("as_flags", default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `load`."""
+
+    channels: Channels
+    image_shape: tuple[int, ...] | None
+    max_gb: float
+    sequences: bool
+    task: Task
+    target: str | None
+    time: str | None
+    window: int | None
+    val_from: str | None
+    test_from: str | None
+    features: tuple[str, ...]
+    ignore: tuple[str, ...]
+    categorical: tuple[str, ...]
+    delimiter: str | None
+    decimal: Decimal
+    date_format: str
+
+    def __post_init__(self) -> None:
+        for name, choices in (("channels", Channels), ("task", Task), ("decimal", Decimal)):
+            checks.choice(name, getattr(self, name), choices)
+        if self.window is not None:
+            checks.count(option("window"), self.window)
+        for size in self.image_shape or ():
+            checks.count(option("image_shape"), size)
+        if (self.time is None) != (self.window is None):
+            raise ValueError(
+                f"{option('time')} and {option('window')} go together: the column that orders the "
+                "rows, and the number of rows that each forecast is made from."
+            )
+        for name in ("val_from", "test_from"):
+            if getattr(self, name) is not None and self.time is None:
+                raise ValueError(f"{option(name)} is a time, so it needs {option('time')}.")
+
+    def check_for(self, kind: str) -> None:
+        """Refuses an option that this kind of source would ignore."""
+        unused = {
+            "a table": ("image_shape", "sequences"),
+            "arrays": _FOR_TABLES,
+            "images": (*_FOR_TABLES, "sequences"),
+        }[kind]
+        if given := [name for name in unused if getattr(self, name)]:
+            raise ValueError(f"holds {kind}, to which {option(given[0])} does not apply")
+        if kind == "images" and self.task == "regression":
+            raise ValueError(f"holds classes of images, and so no {option('task', self.task)}")
+
+
+def option(name: str, value: object = None) -> str:
+    """An argument of `load` as its caller writes it: `channels='first'` or `--channels first`."""
+    if not _AS_FLAGS.get():
+        return name if value is None else f"{name}={value!r}"
+    values = () if value is None or value is True else value
+    words = values if isinstance(values, tuple | list) else [values]
+    return shlex.join(["--data" if name == "source" else flag(name), *map(str, words)])
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@contextlib.contextmanager
+def named_as_flags() -> Iterator[None]:
+    token = _AS_FLAGS.set(True)
+    try:
+        yield
+    finally:
+        _AS_FLAGS.reset(token)

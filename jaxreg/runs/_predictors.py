@@ -1,0 +1,111 @@
+"""A network with all that it needs to go from raw inputs to classes or quantities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxreg.models import GatedNetwork
+
+
+class Statistic(nnx.Variable):
+    """A statistic of the training split."""
+
+
+class Predictor(nnx.Module):
+    """A `network` with the normalisation of its training data."""
+
+    def __init__(self, network: GatedNetwork, input_shape: Sequence[int], rngs: nnx.Rngs) -> None:
+        self.network = network
+        self.input_shape = tuple(input_shape)
+        self.mean = Statistic(jnp.zeros(input_shape[-1]))
+        self.std = Statistic(jnp.ones(input_shape[-1]))
+        self.augmentation = rngs.dropout.fork()
+
+    def normalise(self, x: ArrayLike) -> jax.Array:
+        x = jnp.asarray(x, jnp.float32)
+        if self.input_shape[-1] == 1 and x.shape[1:] == self.input_shape[:-1]:
+            x = x[..., None]
+        if x.shape[1:] != self.input_shape:
+            raise ValueError(
+                f"x has shape {x.shape}. Pass a batch of shape {self.input_shape} each."
+            )
+        return (x - self.mean[...]) / self.std[...]
+
+    def __call__(
+        self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
+    ) -> jax.Array:
+        """The outputs for raw inputs, on the scale that the training file had."""
+        x = self.normalise(x)
+        return self._outputs(x, self.network(x, gates=gates, layers=layers))
+
+    def _outputs(self, x: jax.Array, last_layer: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _losses_and_scores(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For each example, what training minimises and what is reported."""
+        raise NotImplementedError
+
+
+class Classifier(Predictor):
+    """A `network` with the normalisation of its training data. Logit `i` is for `classes[i]`."""
+
+    def __init__(
+        self,
+        network: GatedNetwork,
+        input_shape: Sequence[int],
+        classes: Sequence[Any],
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(network, input_shape, rngs)
+        self.classes = tuple(classes)
+
+    def _outputs(self, x: jax.Array, last_layer: jax.Array) -> jax.Array:
+        return last_layer
+
+    def _losses_and_scores(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return optax.softmax_cross_entropy_with_integer_labels(outputs, y), outputs.argmax(-1) == y
+
+
+class Regressor(Predictor):
+    """A linear fit, and a `network` that learns what it leaves. It gives one number an example.
+
+    For a normalised input `z` that is `intercept + sum(slopes * z) + spread * network(z)`,
+    in the target's units. The linear part is fitted to the training split before the first step,
+    and stays fixed. `spread` is the root mean square of its errors there.
+
+    Args:
+      network: A network with one output.
+      input_shape: The shape of one example.
+      rngs: The RNG streams, of which `dropout` is used.
+
+    Example:
+      >>> import numpy as np
+      >>> from flax import nnx
+      >>> from jaxreg.models import ResidualMLP
+      >>> from jaxreg.runs import Regressor
+      >>> def forecast():
+      ...     network = ResidualMLP(12, 1, depth=1, width=4, rngs=nnx.Rngs(0))
+      ...     return Regressor(network, (6, 2), nnx.Rngs(0))(np.ones((5, 6, 2)))
+      >>> nnx.eval_shape(forecast).shape
+      (5,)
+    """
+
+    def __init__(self, network: GatedNetwork, input_shape: Sequence[int], rngs: nnx.Rngs) -> None:
+        super().__init__(network, input_shape, rngs)
+        self.slopes = Statistic(jnp.zeros(self.input_shape))
+        self.intercept = Statistic(jnp.zeros(()))
+        self.spread = Statistic(jnp.ones(()))
+
+    def _outputs(self, x: jax.Array, last_layer: jax.Array) -> jax.Array:
+        # Not a matrix product, which an accelerator would round to fewer bits.
+        linear = (x * self.slopes[...][None]).sum(tuple(range(1, x.ndim)))
+        return self.intercept[...] + (linear + self.spread[...] * last_layer[:, 0])
+
+    def _losses_and_scores(self, outputs: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        errors = outputs - y
+        return (errors / self.spread[...]) ** 2, errors**2
