@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 from examples import exact_ensemble, forecasting, layer_pruning, linen_retrofit, pretrained_gpt2
+from jaxreg.data import load
 from tests.helpers import ROOT, finish, normal, start
 
 
@@ -33,15 +34,12 @@ def test_exact_ensemble(capsys):
     assert lines[0].startswith("4 sub-networks") and 0 < numbers(lines[-1])[0] < 0.5
 
 
-def test_forecasting(capsys):
-    splits = forecasting.make_splits()
-    days = {name: np.append(x[0], y) for name, (x, y) in splits.items()}
-    # Each day of the series is in one part only, and only training sets the normalisation.
-    assert sum(map(len, days.values())) == len(forecasting.sp500.load())
-    assert abs(days["train"].mean()) < 1e-4 < abs(days["test"].mean())
-    forecasting.main(depth=1, epochs=1, seeds=2)
-    naive, linear, constant, stochastic, _ = map(numbers, capsys.readouterr().out.splitlines()[1:])
-    assert linear < naive and max(constant[0], stochastic[0]) < np.mean(splits["test"][1] ** 2)
+def test_forecasting(tmp_path):
+    forecasting.main(tmp_path)
+    options = {"target": "range", "time": "Date", "window": 32, "val_from": "2012-01-01"}
+    data = load(tmp_path / "sp500.csv", test_from="2015-02-19", **options)
+    assert len(data.test) == 974 and abs(data.normalisation()[0]) < 0.01
+    assert (tmp_path / "sp500-tuning.csv").read_text().splitlines()[-1].startswith("2014-12-31")
 
 
 def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from jaxreg.cli._plots import write_plot
 from jaxreg.cli._train import describe_data, execute, parse_with_recipe
 from jaxreg.data._options import flag
 from jaxreg.runs import _description, _folder
-from jaxreg.runs._comparison import overfits, stored_result
+from jaxreg.runs._comparison import linear_gap, overfits, stored_result
 from jaxreg.runs._hosts import Interrupted, StopRequest
 from jaxreg.runs._metric import ACCURACY, Metric
 from jaxreg.runs._run import Run
@@ -89,10 +90,11 @@ def main(argv: Sequence[str]) -> None:
             references=baseline.references,
         )
         gap = comparison.variants[comparison.baseline].get("gap")
+        floor = linear_gap(baseline.references, metric)
         console.print(f"\n{comparison}")
-        console.print(_advice(comparison, gap, metric), soft_wrap=False)
+        console.print(_advice(comparison, gap, metric, floor), soft_wrap=False)
         if flags.out:
-            extras = {"format": _FORMAT, "baseline_overfits": overfits(gap, metric)}
+            extras = {"format": _FORMAT, "baseline_overfits": overfits(gap, metric, floor)}
             _folder.write_json(flags.out / "comparison.json", extras | comparison.as_dict())
             write_plot(console, flags.out / "comparison.png", comparison.plot)
 
@@ -136,7 +138,7 @@ def _result(console: Console, name: str, settings: Settings, data: Any, out: Pat
             result = {"diverged": str(error)}
             if folder:
                 _folder.write_json(folder / "diverged.json", result)
-    score = result.get(f"val_{run.metric.name}")
+    score = result.get(f"val_{run.metric.name}", math.nan)
     outcome = result.get("diverged") or f"validation {run.metric.label} {run.metric.show(score)}"
     console.print(f"{name}, seed {settings.seed}: {outcome}")
     if stop.agree():  # The run diverged before it could act on the signal.
@@ -144,16 +146,19 @@ def _result(console: Console, name: str, settings: Settings, data: Any, out: Pat
     return result
 
 
-def _advice(comparison: Comparison, gap: dict[str, float] | None, metric: Metric) -> str:
+def _advice(
+    comparison: Comparison, gap: dict[str, float] | None, metric: Metric, floor: float
+) -> str:
     if gap is None:
         start = "The baseline diverged. " if comparison.chosen else ""
         return f"{start}Try a lower --learning-rate."
     verdict = (
         "The baseline overfits, so dropping is worth trying"
-        if overfits(gap, metric)
+        if overfits(gap, metric, floor)
         else "The baseline does not clearly overfit, so expect little from dropping"
     )
     size = f"{100 * gap['mean']:+.2f} ±{100 * (gap['high'] - gap['mean']):.2f}"
+    linear = f" The linear fit's is {100 * floor:+.2f}." if floor else ""
     if metric == ACCURACY:
-        return f"{verdict}: its gap, training less validation accuracy, is {size} points."
-    return f"{verdict}: its gap, validation less training error, is {size}% of the larger."
+        return f"{verdict}: its gap, training less validation accuracy, is {size} points.{linear}"
+    return f"{verdict}: its gap, validation less training error, is {size}% of the larger.{linear}"

@@ -84,6 +84,8 @@ def _train(flags: Flags, stop: StopRequest) -> None:
     console.print(f"Test {metric.label}: {score} (epoch {summary['epoch']})")
     if run.references:
         _show_references(console, metric, summary, run.references)
+        if (best := run.best_epoch()["epoch"]) <= summary["epoch"] / 2:
+            console.print(f"Validation was best at epoch {best}. Try --select best.")
     if flags.out and is_first:
         draw = functools.partial(_draw, run.progress.history, metric)
         save_plot(console, flags.out / "curves.png", 2, draw)

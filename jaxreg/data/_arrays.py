@@ -73,7 +73,7 @@ def load(scanned: Scanned, options: Options) -> Dataset:
     pairs = scanned.paired("train", "test")
     splits, classes = _read(pairs, scanned.classes or None, options)
     _warn_of_sequences(pairs["train"][0], options)
-    return Dataset(**splits, classes=classes, is_cifar=bool(scanned.classes))
+    return Dataset(splits["train"], splits["val"], splits["test"], classes, bool(scanned.classes))
 
 
 def labelled(scanned: Scanned, classes: tuple[Any, ...], options: Options) -> dict[str, Split]:

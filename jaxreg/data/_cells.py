@@ -76,8 +76,8 @@ class Cells:
         index, count = int(is_missing.argmax()), int(is_missing.sum())
         return ValueError(
             f"column {name!r} has a missing value in {self.where(index)}"
-            f"{f' and {count - 1} more' if count > 1 else ''}. Fill it, remove the row, or leave "
-            f"the column out with {option('ignore', [name])}"
+            f"{f' and {count - 1} more' if count > 1 else ''}. Fill it, or remove the row. An "
+            f"input can be left out of training with {option('ignore', [name])}"
         )
 
     def is_comma_separated(self) -> bool:
@@ -191,7 +191,7 @@ def _named(database: "DuckDBPyConnection", header: list[str | None], path: Path)
             filled = database.execute(f"SELECT c{place} IS NOT NULL AS f FROM cells").fetchnumpy()
             raise ValueError(
                 f"{cells.where(int(filled['f'].argmax()))} has a value in column {place + 1}, "
-                "which the header does not name. Name it, or quote the cells that hold the separator"
+                "which the header does not name. Name it, or quote cells that hold the separator"
             )
         warnings.warn(f"{path}: an index column with no name is left out.", stacklevel=1)
     first, *others = cells.row(length - 1)

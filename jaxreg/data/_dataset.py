@@ -12,7 +12,14 @@ _CHUNK_VALUES = 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The examples `rows` of `x` and `y`. Splits of one file share their arrays."""
+    """The examples `rows` of `x` and `y`. Splits of one file share their arrays.
+
+    Example:
+      >>> from jaxreg.data import load
+      >>> split = load("digits").test
+      >>> len(split), split.take([0, 1])[1].tolist()
+      (360, [0, 5])
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -89,6 +96,12 @@ class Dataset:
 
     Label `i` is `classes[i]`. With no classes, the labels are quantities. Sequences are in order
     of time. If the data comes from a table, `table` says which columns the features are.
+
+    Example:
+      >>> from jaxreg.data import load
+      >>> data = load("digits")
+      >>> data.input_shape, len(data.classes), len(data.val)
+      ((8, 8, 1), 10, 143)
     """
 
     train: Split

@@ -28,6 +28,15 @@ def stored_result(folder: Path, metric: Metric = ACCURACY) -> dict[str, Any] | N
     return None
 
 
-def overfits(gap: dict[str, float] | None, metric: Metric = ACCURACY) -> bool | None:
-    """Whether this interval of the gap is clearly large. A variant that diverged has none."""
-    return None if gap is None else gap["mean"] > metric.overfit_gap and gap["low"] > 0
+def overfits(
+    gap: dict[str, float] | None, metric: Metric = ACCURACY, floor: float = 0.0
+) -> bool | None:
+    """Whether this interval of the gap is clearly above `floor`. A diverged variant has none."""
+    return None if gap is None else gap["mean"] > floor + metric.overfit_gap and gap["low"] > floor
+
+
+def linear_gap(references: dict[str, dict[str, float]], metric: Metric) -> float:
+    """The linear fit's gap, or 0. Later data may simply be harder, which is not overfitting."""
+    if (linear := references.get("linear fit")) is None:
+        return 0.0
+    return metric.gap(linear[f"train_{metric.name}"], linear[f"val_{metric.name}"])

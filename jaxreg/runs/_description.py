@@ -18,8 +18,8 @@ from jaxreg.training import _steps
 from jaxreg.training._steps import Damaged
 
 # These say where the data is and how to read it. The data's fingerprint is compared instead.
-_MAY_CHANGE = ("data", "max_gb", "channels", "image_shape", "recipe")
-_MAY_CHANGE += ("delimiter", "decimal", "date_format")
+_READING = ("max_gb", "channels", "image_shape", "delimiter", "decimal", "date_format")
+_MAY_CHANGE = ("data", "recipe", *_READING)
 # `Settings.resolved` fills these in before a run starts.
 _RESOLVED = ("model", "depth", "width", "norm", "optimizer", "learning_rate", "epochs", "augment")
 

@@ -1,6 +1,7 @@
 """The pieces of a run that are compiled. Runs that differ only in their seed can share them."""
 
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -76,5 +77,13 @@ class Learner:
         self.model = nnx.eval_shape(lambda: build(jax.random.key(0)))
         self.initial = jax.jit(initial)
         loss_fn = from_nnx(self.model, objective)[0]
-        self.step = make_train_step(loss_fn, optimizer, mesh, settings.accumulate)
+        self._step = make_train_step(loss_fn, optimizer, mesh, settings.accumulate)
         self.evaluate = Evaluator(self.model, mesh)
+        self.compile_seconds = 0.0
+
+    def step(self, state: TrainState, batch: Any) -> Any:
+        """The first call compiles. Its time is noted, so that the first seed does not look slow."""
+        start = time.perf_counter()
+        result = self._step(state, batch)
+        self.compile_seconds = self.compile_seconds or time.perf_counter() - start
+        return result

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.data import Dataset, Split
 from jaxreg.data._scales import Moments
+from jaxreg.runs._metric import GAP_EXAMPLES
 
 # The fit takes memory as the square of the inputs, and time as their cube.
 MAX_INPUTS = 4096
@@ -66,14 +67,19 @@ def fit(data: Dataset, normalisation: Moments) -> LinearFit:
 def references(
     data: Dataset, normalisation: Moments, linear: LinearFit, metric: str
 ) -> dict[str, dict[str, float]]:
-    """The validation and test scores of each simple method, by name."""
+    """The scores of each simple method on each split, by name."""
     scores: dict[str, dict[str, float]] = {}
-    for part, split in (("val", data.val), ("test", data.test)):
+    for part, split in (
+        ("train", data.train.sample(GAP_EXAMPLES)),
+        ("val", data.val),
+        ("test", data.test),
+    ):
         outputs = np.concatenate([z @ linear.slopes for z, _ in _flat(split, normalisation)])
         outputs += linear.intercept
         guesses = {}
         if data.table and data.table.time:
-            guesses["last value"] = split.y[split.rows - 1]
+            if part != "train":  # The first example has no target before it.
+                guesses["last value"] = split.y[split.rows - 1]
         elif not data.classes:
             guesses["training mean"] = data.train.y[data.train.rows].mean(dtype=np.float64)
         guesses["linear fit"] = outputs.argmax(1) if data.classes else outputs[:, 0]

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+# The training examples that are scored in inference mode, for the train/validation gap.
+GAP_EXAMPLES = 1000
+
 
 class Metric(NamedTuple):
     name: str

@@ -52,7 +52,25 @@ class Predictor(nnx.Module):
 
 
 class Classifier(Predictor):
-    """A `network` with the normalisation of its training data. Logit `i` is for `classes[i]`."""
+    """A `network` with the normalisation of its training data. Logit `i` is for `classes[i]`.
+
+    Args:
+      network: A network with one output for each class.
+      input_shape: The shape of one example.
+      classes: The label of each output.
+      rngs: The RNG streams, of which `dropout` is used.
+
+    Example:
+      >>> import numpy as np
+      >>> from flax import nnx
+      >>> from jaxreg.models import ResidualMLP
+      >>> from jaxreg.runs import Classifier
+      >>> def logits():
+      ...     network = ResidualMLP(3, 2, depth=1, width=4, rngs=nnx.Rngs(0))
+      ...     return Classifier(network, (3,), ["no", "yes"], nnx.Rngs(0))(np.ones((5, 3)))
+      >>> nnx.eval_shape(logits).shape
+      (5, 2)
+    """
 
     def __init__(
         self,

@@ -19,16 +19,15 @@ from jaxreg.data._scales import Moments
 from jaxreg.data._sources import NAMED
 from jaxreg.runs import _description, _folder, _hosts, _linear
 from jaxreg.runs._learner import Learner, Stored
-from jaxreg.runs._metric import metric_for
+from jaxreg.runs._metric import GAP_EXAMPLES, metric_for
 from jaxreg.runs._progress import Progress
 from jaxreg.runs._settings import Settings
 from jaxreg.training import Checkpoints, shuffled_batches, train
 from jaxreg.training._hosts import on_first_host
 from jaxreg.training._sharding import place_state
 
-# The training examples that are scored in inference mode, for the train/validation gap.
-_GAP_EXAMPLES = 1000
-_learner = functools.lru_cache(maxsize=1)(Learner)
+# A comparison goes through all its variants for each seed.
+_learner = functools.lru_cache(maxsize=64)(Learner)
 
 
 class Run:
@@ -185,9 +184,9 @@ class Run:
             self.progress.active_depth += float(metrics["active_depth"])
             on_step(step)
 
-        start = time.perf_counter()
+        start = time.perf_counter() - self.learner.compile_seconds
         state = train(self.learner.step, stored.state, batches, record)
-        self.progress.seconds += time.perf_counter() - start
+        self.progress.seconds += time.perf_counter() - self.learner.compile_seconds - start
         return Stored(*state, stored.best)
 
     def _end_epoch(self, stored: Stored) -> Stored:
@@ -197,7 +196,7 @@ class Run:
             raise FloatingPointError(
                 f"The validation loss is {val_loss} at step {int(stored.step)}."
             )
-        _, train_score = self.learner.evaluate(weights, self.data.train.sample(_GAP_EXAMPLES))
+        _, train_score = self.learner.evaluate(weights, self.data.train.sample(GAP_EXAMPLES))
         line = {
             "epoch": len(done.history) + 1,
             "train_loss": done.loss / self.steps_per_epoch,
@@ -214,9 +213,10 @@ class Run:
         return stored
 
     def _selected_epoch(self) -> dict[str, Any]:
+        return self.progress.history[-1] if self.settings.select == "last" else self.best_epoch()
+
+    def best_epoch(self) -> dict[str, Any]:
         history = self.progress.history
-        if self.settings.select == "last":
-            return history[-1]
         return max(history, key=lambda line: self.metric.merit(line[f"val_{self.metric.name}"]))
 
     def _summary(self, stored: Stored) -> dict[str, Any]:

@@ -20,7 +20,8 @@ _OPTIMIZER_DEFAULTS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4},
     "adamw": {"learning_rate": 2e-3, "weight_decay": 0.05},
 }
-_FORECAST_DEFAULTS = {"depth": 4, "width": 32}
+# Most series are short and noisy, and a larger or longer run falls behind its own linear fit.
+_FORECAST_DEFAULTS = {"depth": 4, "width": 32, "epochs": 5}
 _OPTIONS = {"zero_init": True, "drop_downsampling": False, "decay_all": False}
 # Runs of format 1 had no such settings, and behaved like this.
 FORMAT_1_OPTIONS = {"zero_init": False, "drop_downsampling": True, "decay_all": True}
@@ -82,7 +83,7 @@ class Settings:
     accumulate: int = 1
     """Micro-batches for each update."""
     epochs: int | None = None
-    """If None, 20 with up to 10,000 training examples and 5 with more."""
+    """If None, 20 with up to 10,000 training examples and 5 with more or for a forecast."""
     augment: Literal["none", "shift-flip"] | None = None
     """Shifts of up to 4 pixels and mirroring. If None, on for CIFAR only."""
     select: Literal["last", "best"] = "last"
@@ -157,7 +158,7 @@ class Settings:
             **_OPTIONS,
             **_MODEL_DEFAULTS[model],
             **_OPTIMIZER_DEFAULTS[self.optimizer or _MODEL_DEFAULTS[model]["optimizer"]],
-            **(_FORECAST_DEFAULTS if data.is_ordered else {}),
+            **(_FORECAST_DEFAULTS if data.is_ordered and not data.classes else {}),
         }
         batch_size = min(self.batch_size, len(data.train))
         return dataclasses.replace(self.filled(defaults), batch_size=batch_size)

@@ -94,8 +94,21 @@ def load_model(run: str | os.PathLike[str], *, seed: int = 0) -> Classifier | Re
     """The model that `jaxreg train --out run` trained, in inference mode.
 
     It has the weights of the newest checkpoint, or with `--select best` those of the best epoch.
-    `seed` starts its RNG streams, which matter only if gates or dropout are turned on. It takes raw
-    inputs, which `load_inputs` makes from a table or from image files.
+
+    Args:
+      run: The run's folder.
+      seed: Starts the RNG streams, which matter only if gates or dropout are turned on.
+
+    Returns:
+      A model that takes raw inputs. `load_inputs` makes those from a table or from image files.
+
+    Example:
+      After `jaxreg train --out runs/digits`:
+
+      >>> from jaxreg.data import load
+      >>> from jaxreg.runs import load_model
+      >>> x, y = load("digits").test.take(slice(5))
+      >>> logits = load_model("runs/digits")(x)  # doctest: +SKIP
     """
     return Trained(Path(run).expanduser()).model(seed)
 
@@ -114,6 +127,8 @@ def load_inputs(run: str | os.PathLike[str], source: str | os.PathLike[str]) -> 
       paths. For a forecast it has every window, of which the last gives the next value.
 
     Example:
+      After a forecast was trained with `--out runs/prices`:
+
       >>> from jaxreg.runs import load_inputs, load_model
       >>> x = load_inputs("runs/prices", "prices.csv")  # doctest: +SKIP
       >>> next_value = load_model("runs/prices")(x[-1:])  # doctest: +SKIP

@@ -1,0 +1,121 @@
+"""Training, comparing and predicting on tables and image folders."""
+
+import csv
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+
+from jaxreg.cli._predict import _as_text
+from jaxreg.runs import load_inputs, load_model
+from tests.cli.common import jaxreg, metrics
+from tests.helpers import ROOT, assert_close
+
+RANDOM = np.random.default_rng(0)
+DAYS = np.datetime64("2020-01-01") + np.arange(200).astype("timedelta64[D]")
+PRICES = (5000 + 100 * np.sin(np.arange(200) / 2) + RANDOM.normal(0, 10, 200)).round(2)
+SMALL = ["--model", "mlp", "--depth", "1", "--width", "4", "--epochs", "2"]
+FORECAST = ["--target", "price", "--time", "day", "--window", "3", *SMALL]
+
+
+def write_prices(path, prices=PRICES):
+    rows = "".join(f"{day},{price}\n" for day, price in zip(DAYS, prices, strict=True))
+    path.write_text("day,price\n" + rows)
+    return path
+
+
+def read(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("jaxreg.cli._train.save_plot", lambda *args: None)
+    monkeypatch.setattr("jaxreg.cli._compare.write_plot", lambda *args: None)
+
+
+def test_a_forecast_from_training_to_the_next_value(tmp_path, capsys):
+    data, run = write_prices(tmp_path / "prices.csv"), tmp_path / "run"
+    text = jaxreg(capsys, "train", "--data", data, *FORECAST, "--out", run)
+    assert all(words in text for words in ("last value", "linear fit", "test from 2020-06-09"))
+    summary = json.loads((run / "summary.json").read_text())
+    windows = np.lib.stride_tricks.sliding_window_view(PRICES, 3)
+    design = np.c_[windows, np.ones(198)]
+    linear = design @ np.linalg.lstsq(design[:137], PRICES[3:140])[0]
+    for name, guess, error in (("last value", windows[:, -1], 1e-4), ("linear fit", linear, 0.02)):
+        mse = np.mean((guess[157:-1] - PRICES[160:]) ** 2)
+        assert summary["references"][name]["test_mse"] == pytest.approx(mse, rel=error)
+    assert summary["test_mse"] == pytest.approx(mse, rel=0.02)
+
+    text = jaxreg(capsys, "predict", run, "--data", data, "--out", tmp_path / "next.csv")
+    rows, model = read(tmp_path / "next.csv"), load_model(run)
+    forecasts = np.array([float(row["prediction"]) for row in rows])
+    assert f"The next price, after 2020-07-18: {rows[-1]['prediction']}" in text
+    assert_close(forecasts, nnx.jit(lambda m, x: m(x))(model, load_inputs(run, data)))
+    mse = np.mean((forecasts[157:-1] - PRICES[160:]) ** 2)
+    assert summary["test_mse"] == pytest.approx(mse, rel=1e-3)
+    assert "other than predictions" in jaxreg(
+        capsys, "predict", run, "--data", data, "--out", data, status=1
+    )
+
+    # Validation and test rows, however changed, leave every weight and statistic as it was.
+    write_prices(data, np.r_[PRICES[:140], -3 * PRICES[140:]])
+    jaxreg(capsys, "train", "--data", data, *FORECAST, "--out", tmp_path / "other")
+    weights = [nnx.state(m, nnx.Not(nnx.RngState)) for m in (model, load_model(tmp_path / "other"))]
+    jax.tree.map(np.testing.assert_array_equal, *weights)
+    assert model.network.head.kernel[...].any() and metrics(run) != metrics(tmp_path / "other")
+
+    # These variants share the step that is already compiled.
+    variants = ["--seeds", 2, "--variants", "rate=0.5", "zero-init=true", "--out", tmp_path / "c"]
+    text = jaxreg(capsys, "compare", "--data", write_prices(data), *FORECAST, *variants)
+    assert "Lower mse is better" in text and "Against last value, that is better" in text
+    report = json.loads((tmp_path / "c/comparison.json").read_text())
+    assert report["variants"]["rate=0.5"]["runs"][0]["test_mse"] == summary["test_mse"]
+
+
+def test_image_folders_from_training_to_predictions(tmp_path, capsys):
+    data, run = tmp_path / "images", tmp_path / "run"
+    for label, shade in (("=dark", 50), ("007", 200)):
+        (data / label).mkdir(parents=True)
+        for index in range(10):
+            Image.new("L", (3 + index, 4), shade + index).save(data / label / f"{index}.png")
+    flags = ["--learning-rate", 0.1, "--batch-size", 4, "--rate", 0]
+    jaxreg(capsys, "train", "--data", data, *SMALL, *flags, "--out", run)
+    jaxreg(capsys, "predict", run, "--data", data, "--out", tmp_path / "classes.csv")
+    rows = read(tmp_path / "classes.csv")
+    assert [row["prediction"] for row in rows] == ["'007"] * 10 + ["'=dark"] * 10
+    assert rows[10]["file"] == "'=dark/0.png" and 0.5 < float(rows[10]["probability"]) <= 1
+    np.savez(tmp_path / "test.npz", x_test=load_inputs(run, data), y_test=["007"] * 20)
+    scores = json.loads(jaxreg(capsys, "evaluate", run, "--data", tmp_path / "test.npz", "--json"))
+    assert scores["test_accuracy"] == 0.5 and "val_accuracy" not in scores
+
+
+def test_names_stay_text_in_a_spreadsheet():
+    for name in ("=1+1", "+x", "-x", "@x", " =x", "\tx", "'x", "007", "1e5", "3-4", "1.10"):
+        assert _as_text(name) == f"'{name}"
+    for name in ("cat", "a=b", "0", "42", "1.png", -1):
+        assert _as_text(name) == name
+
+
+def test_the_command_line_names_flags(tmp_path, capsys):
+    data = write_prices(tmp_path / "prices.csv")
+    assert "with --target" in jaxreg(capsys, "train", "--data", data, status=1)
+    error = jaxreg(capsys, "train", "--data", data, *FORECAST, "--model", "resnet", status=1)
+    assert "has sequences" in error
+
+
+def test_format_2_loads_and_resumes(tmp_path, capsys):
+    """The fixture is an interrupted run. It must never be made again: see its README."""
+    run = shutil.copytree(ROOT / "tests/fixtures/run-format-2", tmp_path / "run")
+    data, recorded = ROOT / "tests/fixtures/run-format-2.csv", metrics(run)
+    scores = json.loads(jaxreg(capsys, "evaluate", run, "--data", data, "--json"))
+    assert_close(scores["val_mse"], recorded[-1]["val_mse"], 1e-4)
+    flags = [*FORECAST, "--epochs", 3, "--batch-size", 16, "--data", data, "--out", run]
+    assert "Resuming at step 4" in jaxreg(capsys, "train", *flags)
+    assert len(metrics(run)) == 3 and metrics(run)[:2] == recorded
+    assert "--window was 3, now 2" in jaxreg(capsys, "train", *flags, "--window", 2, status=1)
