@@ -21,8 +21,8 @@ import tyro
 import jaxreg
 from examples._study import Net, Study, Trial
 
-WIDTH, HEADS, CONTEXT, BATCH, VOCABULARY = 32, 2, 32, 16, 128
-SPLITS = {"train": slice(10_000), "val": slice(10_000, 20_000), "test": slice(20_000, 60_000)}
+WIDTH, HEADS, CONTEXT, BATCH, VOCABULARY = 64, 4, 32, 16, 128
+SPLITS = {"train": slice(30_000), "val": slice(30_000, 50_000), "test": slice(50_000, 90_000)}
 # Attention fades with distance, at a rate for each head, so no positions are learnt.
 DISTANCE = np.subtract.outer(np.arange(CONTEXT), np.arange(CONTEXT))
 BIAS = np.float32([np.where(DISTANCE >= 0, -DISTANCE / 4**head, -1e9) for head in range(HEADS)])
@@ -89,15 +89,15 @@ def make_study(path: Path, out: Path) -> Study:
     return Study(init, loss, batches, score, scoring, out)
 
 
-def main(text: Path, /, out: Path, test: bool = False, seeds: int = 10) -> None:
+def main(text: Path, /, out: Path, test: bool = False, seeds: int = 5) -> None:
     """The baseline and the gates get 12 trials each. Only --test reads the test text."""
     study, dense, small = make_study(text, out), Net(8), Net(4)
     gated = [Net(8, mode, rate) for mode in ("subset", "fixed-depth") for rate in (0.5, 0.75)]
     dropped = [Net(8, dropout=rate) for rate in (0.1, 0.2, 0.4)]
     study.time_steps([dense, small, *gated, *dropped])
-    tune = functools.partial(study.tune, seeds=(100, 101))
+    tune = functools.partial(study.tune, seeds=(100,))
 
-    grid = itertools.product((200, 300, 450), (0.005, 0.01, 0.02, 0.04))
+    grid = itertools.product((600, 900, 1350), (0.0025, 0.005, 0.01, 0.02))
     baseline = tune("no gates", [Trial(dense, steps, rate) for steps, rate in grid])
 
     def trials(nets: list[Net], shares: tuple[float, ...] = (0.75, 1.25, 2)) -> list[Trial]:
