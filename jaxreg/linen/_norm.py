@@ -121,7 +121,7 @@ class BatchNorm(nn.BatchNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         use_running_average: bool | None = None,
         *,
         mask: jax.Array | None = None,
@@ -204,7 +204,7 @@ class LayerNorm(nn.LayerNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         *,
         mask: jax.Array | None = None,
         scale: ArrayLike | None = None,
@@ -268,7 +268,7 @@ class RMSNorm(nn.RMSNorm):
 
     @nn.compact
     def __call__(
-        self, x: Any, *, mask: jax.Array | None = None, scale: ArrayLike | None = None
+        self, x: ArrayLike, *, mask: jax.Array | None = None, scale: ArrayLike | None = None
     ) -> jax.Array:
         """Normalises `x`.
 
@@ -335,7 +335,7 @@ class GroupNorm(nn.GroupNorm):
     @nn.compact
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         *,
         mask: jax.Array | None = None,
         scale: ArrayLike | None = None,
@@ -353,7 +353,7 @@ class GroupNorm(nn.GroupNorm):
           The normalised array, of the shape of `x`.
         """
         groups, size = self.num_groups, self.group_size
-        channels = x.shape[channel_axis(self.feature_axis, x.ndim)]
+        channels = jnp.shape(x)[channel_axis(self.feature_axis, jnp.ndim(x))]
         if groups is None and size and channels % size == 0:
             groups, size = channels // size, None
         if groups is None or size is not None:

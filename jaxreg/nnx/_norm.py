@@ -1,7 +1,7 @@
 """Flax's normalisation layers, with a variance that stays accurate when the mean is large."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxreg._functional import checks
 from jaxreg._functional.norm import BatchStats, batch_norm, group_norm, layer_norm, rms_norm
 from jaxreg._functional.norm_operands import checked_offset, own_or_given
+from jaxreg.nnx import _norm_keywords as keywords
 from jaxreg.nnx._arguments import extends, resolve_flag
 
 
@@ -31,7 +32,7 @@ def _operands(module: Any, x: Any, axes: Any, **given: Any) -> tuple[Any, ...]:
     return tuple(module.promote_dtype((x, *values), dtype=module.dtype))
 
 
-def _starting_at_one(kwargs: dict[str, Any], scale_offset: float) -> dict[str, Any]:
+def _starting_at_one(kwargs: Any, scale_offset: float) -> dict[str, Any]:
     """Flax's arguments, with a default `scale_init` that makes `scale_offset + scale` one."""
     offset = checked_offset(scale_offset)
     return {"scale_init": nnx.initializers.constant(1 - offset)} | kwargs if offset else kwargs
@@ -93,18 +94,28 @@ class BatchNorm(nnx.BatchNorm):
     @extends(nnx.BatchNorm)
     def __init__(
         self,
-        *args: Any,
+        num_features: int,
+        *,
+        momentum: float = 0.99,
         use_fast_variance: bool = False,
         unbiased_running_var: bool = False,
         frozen: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[keywords.BatchNormKeywords],
     ) -> None:
-        super().__init__(*args, use_fast_variance=use_fast_variance, **kwargs)
+        super().__init__(
+            num_features, momentum=momentum, use_fast_variance=use_fast_variance, **kwargs
+        )
         self.unbiased_running_var = unbiased_running_var
         self.frozen = frozen
 
     @classmethod
-    def like_pytorch(cls, num_features: int, *, momentum: float = 0.1, **kwargs: Any) -> Self:
+    def like_pytorch(
+        cls,
+        num_features: int,
+        *,
+        momentum: float = 0.1,
+        **kwargs: Unpack[keywords.LikePyTorchKeywords],
+    ) -> Self:
         """A layer that updates its statistics as PyTorch's does.
 
         Args:
@@ -115,7 +126,7 @@ class BatchNorm(nnx.BatchNorm):
         Returns:
           A layer with `1 - momentum` as its own momentum, and an unbiased running variance.
         """
-        keep = 1 - checks.fraction("momentum", momentum)
+        keep: Any = 1 - checks.fraction("momentum", momentum)
         return cls(num_features, momentum=keep, unbiased_running_var=True, **kwargs)
 
     def set_view(self, use_running_average: bool | None = None, frozen: bool | None = None) -> None:
@@ -131,7 +142,7 @@ class BatchNorm(nnx.BatchNorm):
 
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         use_running_average: bool | None = None,
         *,
         mask: jax.Array | None = None,
@@ -212,15 +223,20 @@ class LayerNorm(nnx.LayerNorm):
 
     @extends(nnx.LayerNorm)
     def __init__(
-        self, *args: Any, use_fast_variance: bool = False, scale_offset: float = 0.0, **kwargs: Any
+        self,
+        num_features: int,
+        *,
+        use_fast_variance: bool = False,
+        scale_offset: float = 0.0,
+        **kwargs: Unpack[keywords.LayerNormKeywords],
     ) -> None:
-        kwargs = _starting_at_one(kwargs, scale_offset)
-        super().__init__(*args, use_fast_variance=use_fast_variance, **kwargs)
+        flax = _starting_at_one(kwargs, scale_offset)
+        super().__init__(num_features, use_fast_variance=use_fast_variance, **flax)
         self.scale_offset = scale_offset
 
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         *,
         mask: jax.Array | None = None,
         scale: ArrayLike | None = None,
@@ -284,12 +300,18 @@ class RMSNorm(nnx.RMSNorm):
     """
 
     @extends(nnx.RMSNorm)
-    def __init__(self, *args: Any, scale_offset: float = 0.0, **kwargs: Any) -> None:
-        super().__init__(*args, **_starting_at_one(kwargs, scale_offset))
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        scale_offset: float = 0.0,
+        **kwargs: Unpack[keywords.RMSNormKeywords],
+    ) -> None:
+        super().__init__(num_features, **_starting_at_one(kwargs, scale_offset))
         self.scale_offset = scale_offset
 
     def __call__(
-        self, x: Any, mask: jax.Array | None = None, *, scale: ArrayLike | None = None
+        self, x: ArrayLike, mask: jax.Array | None = None, *, scale: ArrayLike | None = None
     ) -> jax.Array:
         """Normalises `x`.
 
@@ -355,20 +377,25 @@ class GroupNorm(nnx.GroupNorm):
     @extends(nnx.GroupNorm)
     def __init__(
         self,
-        *args: Any,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
         use_fast_variance: bool = False,
         feature_axis: int = -1,
         scale_offset: float = 0.0,
-        **kwargs: Any,
+        **kwargs: Unpack[keywords.GroupNormKeywords],
     ) -> None:
-        kwargs = _starting_at_one(kwargs, scale_offset)
-        super().__init__(*args, use_fast_variance=use_fast_variance, **kwargs)
+        flax = _starting_at_one(kwargs, scale_offset)
+        super().__init__(
+            num_features, num_groups, group_size, use_fast_variance=use_fast_variance, **flax
+        )
         self.feature_axis = feature_axis
         self.scale_offset = scale_offset
 
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         *,
         mask: jax.Array | None = None,
         scale: ArrayLike | None = None,

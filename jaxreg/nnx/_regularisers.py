@@ -12,10 +12,11 @@ from jaxreg._functional.checks import AxisName
 from jaxreg._functional.drop_block import drop_block, drops
 from jaxreg._functional.drop_tokens import drop_tokens
 from jaxreg._functional.layer_scale import checked_init_value, layer_scale
-from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag, stream
+from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag
+from jaxreg.nnx._stochastic import Stochastic
 
 
-class _Dropping(nnx.Module):
+class _Dropping(Stochastic):
     def __init__(
         self,
         rate: ArrayLike,
@@ -28,18 +29,7 @@ class _Dropping(nnx.Module):
         # Under nnx.vmap each block of a stack has a rate of its own.
         self.rate = rate if isinstance(rate, float) else nnx.data(rate)
         self.axis_name = axis_name
-        self.deterministic = deterministic
-        self.rng_collection = rng_collection
-        self.rngs = nnx.data(None if rngs is None else stream(rngs, rng_collection).fork())
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch the layer.
-
-        Args:
-          deterministic: True for inference.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
+        super().__init__(deterministic, rng_collection, rngs)
 
     def _draw(self, deterministic: Any, rate: Any, rngs: Rngs) -> tuple[Any, dict[str, Any]]:
         """This call's key, and the keywords that both functions take."""

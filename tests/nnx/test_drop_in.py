@@ -1,4 +1,5 @@
 import inspect
+from typing import get_args, get_type_hints
 
 import chex
 import jax
@@ -19,6 +20,14 @@ def test_signatures(name, method):
     assert_extends(
         *(inspect.signature(getattr(getattr(library, name), method)) for library in (ours, nnx))
     )
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "LayerNorm", "RMSNorm", "GroupNorm"])
+def test_a_type_checker_knows_each_of_flaxs_keywords(name):
+    hints = get_type_hints(getattr(ours, name).__init__)
+    (passed_on,) = get_args(hints.pop("kwargs"))
+    theirs = inspect.signature(getattr(nnx, name).__init__).parameters
+    assert set(theirs) - set(hints) - {"self"} == set(passed_on.__annotations__)
 
 
 @norm_cases
