@@ -17,7 +17,7 @@ from jaxreg import training
 from jaxreg.data import Split, load
 from jaxreg.nnx import DropTokens, LayerNorm, LayerScale, LayerStack, with_rate
 
-WIDTH, PATCH, BATCH, RATE = 48, (7, 7), 64, 0.3
+WIDTH, PATCH, BATCH, RATE, EXAMPLES = 48, (7, 7), 64, 0.3, 2000
 
 
 class Layer(nnx.Module):
@@ -84,17 +84,7 @@ def accuracy(model: ViT, split: Split) -> float:
     return sum(int((predict(model, x) == y).sum()) for x, y in batches) / len(split)
 
 
-def main(
-    data: str = "fashion-mnist",
-    recipe: bool = True,
-    learning_rate: float = 0.01,
-    steps: int = 1500,
-    examples: int = 2000,
-    depth: int = 4,
-    seed: int = 0,
-) -> None:
-    dataset = load(data)
-    train = dataset.train.sample(examples)
+def fit(train: Split, recipe: bool, learning_rate: float, steps: int, depth: int, seed: int) -> ViT:
     model, step, state = build(recipe, learning_rate, steps, depth, seed)
     ema = optax.ema(0.9)
     average, update = (state.params, ema.init(state.params)), jax.jit(ema.update)
@@ -107,6 +97,15 @@ def main(
     state = training.train(step, state, map(train.take, rows), on_state=on_state, every=10)
     nnx.update(model, average[0] if recipe else state.params)
     model.eval()
+    return model
+
+
+def main(
+    data: str = "fashion-mnist", recipe: bool = True, steps: int = 4500, depth: int = 4
+) -> None:
+    dataset = load(data)
+    train = dataset.train.sample(EXAMPLES)
+    model = fit(train, recipe, 0.003, steps, depth, seed=0)
     for name, split in {"training": train, "validation": dataset.val, "test": dataset.test}.items():
         print(f"{name} accuracy {accuracy(model, split):.2%}")
 
