@@ -105,7 +105,7 @@ def main(
 ) -> None:
     dataset = load(data)
     train = dataset.train.sample(EXAMPLES)
-    model = fit(train, recipe, 0.003, steps, depth, seed=0)
+    model = fit(train, recipe, 0.01, steps, depth, seed=0)
     for name, split in {"training": train, "validation": dataset.val, "test": dataset.test}.items():
         print(f"{name} accuracy {accuracy(model, split):.2%}")
 

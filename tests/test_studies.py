@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from examples import _study, study_images, study_text
+from examples import _study, study_images, study_recipe, study_text
 from examples._study import Net, Study, Trial
 
 
@@ -17,7 +17,7 @@ def no_plots(monkeypatch):
 def test_the_decoder_learns_and_cannot_see_ahead(tmp_path):
     # A digit repeats in training, while later text is noise that only a leak could predict.
     rng = np.random.default_rng(0)
-    text = np.append(np.repeat(rng.integers(10, size=2500), 4), rng.integers(10, size=50_000))
+    text = np.append(np.repeat(rng.integers(10, size=7500), 4), rng.integers(10, size=60_000))
     (tmp_path / "text").write_text("".join(map(str, text)))
     study, net = study_text.make_study(tmp_path / "text", tmp_path), Net(2, "fixed-depth", 0.5)
     *_, weights = study.training(Trial(net, 60, 0.02), 0)
@@ -63,3 +63,26 @@ def test_tuning_is_even_and_blind_to_test_data(script, tmp_path, monkeypatch):
     variants = json.loads((tmp_path / "test/comparison.json").read_text())["variants"]
     share = variants["half depth"]["seconds"]["mean"] / variants["no gates"]["seconds"]["mean"]
     assert share == pytest.approx(0.75, abs=0.01)
+
+
+def test_the_recipe_and_the_plain_model_get_the_same_trials(tmp_path, monkeypatch):
+    y = np.arange(30) % 2
+    x = np.ones((30, 28, 28), np.uint8) * np.uint8(y)[:, None, None]
+    splits = {"train": slice(15), "val": slice(15, 25), "test": slice(25, 30)}
+    arrays = {f"{n}_{s}": a[rows] for s, rows in splits.items() for n, a in (("x", x), ("y", y))}
+    np.savez(tmp_path / "data.npz", **arrays)
+    scored = []
+
+    def accuracy(model, split):
+        scored.append((*model, len(split)))
+        return model[1] + model[2] / 1e4
+
+    monkeypatch.setattr(study_recipe, "fit", lambda train, *setting: setting)
+    monkeypatch.setattr(study_recipe, "accuracy", accuracy)
+    study_recipe.main(str(tmp_path / "data.npz"), tmp_path)
+    plain, recipe = ({row[1:] for row in scored if row[0] == side} for side in (False, True))
+    assert plain == recipe and {row[-1] for row in scored} == {15, 10}
+    scored.clear()
+    study_recipe.main(str(tmp_path / "data.npz"), tmp_path, test=True)
+    best = max(study_recipe.LEARNING_RATES), max(study_recipe.LENGTHS)
+    assert {row[1:3] for row in scored} == {best} and {row[-1] for row in scored} == {15, 10, 5}
