@@ -97,6 +97,9 @@ def main(argv: Sequence[str]) -> None:
             extras = {"format": _FORMAT, "baseline_overfits": overfits(gap, metric, floor)}
             _folder.write_json(flags.out / "comparison.json", extras | comparison.as_dict())
             write_plot(console, flags.out / "comparison.png", comparison.plot)
+            if comparison.chosen:
+                folder = flags.out / slug(comparison.chosen) / f"seed-{seeds[0]}"
+                console.print(f"The chosen variant's first run, for evaluate or predict: {folder}")
 
 
 def _names(flags: Flags) -> list[str]:
