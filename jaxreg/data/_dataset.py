@@ -14,6 +14,11 @@ _CHUNK_VALUES = 2**20
 class Split:
     """The examples `rows` of `x` and `y`. Splits of one file share their arrays.
 
+    Args:
+      x: The inputs, with the examples on axis 0.
+      y: A class index or a quantity for each input.
+      rows: The indices of the examples that belong to this split, in order.
+
     Example:
       >>> from jaxreg.data import load
       >>> split = load("digits").test
@@ -29,13 +34,27 @@ class Split:
         return len(self.rows)
 
     def take(self, positions: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs, as bytes or float32, and class indices or quantities."""
+        """Reads a batch.
+
+        Args:
+          positions: Indices or a slice, counted within this split.
+
+        Returns:
+          The inputs, as bytes or float32, and their class indices or quantities.
+        """
         rows = self.rows[positions]
         x = self.x[rows]
         return (x if x.dtype == np.uint8 else x.astype(np.float32)), self.y[rows]
 
     def sample(self, size: int) -> "Split":
-        """At most `size` examples, the same at every call."""
+        """Picks examples at random, the same ones at every call.
+
+        Args:
+          size: The most examples to keep.
+
+        Returns:
+          A split of those examples.
+        """
         if size >= len(self):
             return self
         return dataclasses.replace(
@@ -43,15 +62,31 @@ class Split:
         )
 
     def latest(self, size: int) -> "Split":
-        """At most `size` examples, from the end."""
+        """Picks examples from the end, which in a series are the latest.
+
+        Args:
+          size: The most examples to keep.
+
+        Returns:
+          A split of those examples.
+        """
         return dataclasses.replace(self, rows=self.rows[-size:])
 
     def divide(self, size: int, *, last: bool = False) -> tuple["Split", "Split"]:
-        """The rest, and `size` examples held out, at random or from the end."""
+        """Holds some examples out.
+
+        Args:
+          size: The number to hold out.
+          last: Whether they come from the end, and not at random.
+
+        Returns:
+          A split of the rest, and a split of those held out.
+        """
         held = self.latest(size) if last else self.sample(size)
         return dataclasses.replace(self, rows=np.setdiff1d(self.rows, held.rows)), held
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Every example in order, in batches that are small enough to convert to floats."""
         size = max(1, _CHUNK_VALUES // self.x[0].size)
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
@@ -94,8 +129,13 @@ class Table:
 class Dataset:
     """Three splits of (height, width, channels) images, (steps, features) sequences or features.
 
-    Label `i` is `classes[i]`. With no classes, the labels are quantities. Sequences are in order
-    of time. If the data comes from a table, `table` says which columns the features are.
+    Args:
+      train: The examples to learn from.
+      val: The examples on which to choose settings.
+      test: The examples for the final score.
+      classes: Label `i` stands for `classes[i]`. With no classes, the labels are quantities.
+      is_cifar: Whether this is CIFAR, which `jaxreg train` augments by default.
+      table: If the data comes from a table, which of its columns the features are.
 
     Example:
       >>> from jaxreg.data import load
@@ -113,10 +153,12 @@ class Dataset:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
         return self.train.x.shape[1:]
 
     @property
     def is_ordered(self) -> bool:
+        """Whether the examples are sequences, which are in order of time."""
         return len(self.input_shape) == 2
 
     def normalisation(self) -> tuple[np.ndarray, np.ndarray]:

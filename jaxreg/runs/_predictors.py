@@ -27,6 +27,14 @@ class Predictor(nnx.Module):
         self.augmentation = rngs.dropout.fork()
 
     def normalise(self, x: ArrayLike) -> jax.Array:
+        """Subtracts the training split's mean from each channel, and divides by its deviation.
+
+        Args:
+          x: A batch of raw inputs. A last axis of length 1 may be left out.
+
+        Returns:
+          The float32 batch that `network` takes.
+        """
         x = jnp.asarray(x, jnp.float32)
         if self.input_shape[-1] == 1 and x.shape[1:] == self.input_shape[:-1]:
             x = x[..., None]
@@ -39,7 +47,16 @@ class Predictor(nnx.Module):
     def __call__(
         self, x: ArrayLike, *, gates: ArrayLike | None = None, layers: Sequence[int] | None = None
     ) -> jax.Array:
-        """The outputs for raw inputs, on the scale that the training file had."""
+        """Normalises raw inputs, and runs the network on them.
+
+        Args:
+          x: A batch of inputs, on the scale that the training file had.
+          gates: A Boolean for each branch, to apply as in training in place of a draw.
+          layers: At inference, the only blocks or transformer layers to run, counted from 0.
+
+        Returns:
+          A classifier's logits, or a regressor's number for each example.
+        """
         x = self.normalise(x)
         return self._outputs(x, self.network(x, gates=gates, layers=layers))
 

@@ -33,6 +33,7 @@ def test_compares_and_resumes(tmp_path, capsys):
         "Chosen on validation data: rate=0" in text and "overfit" in text and "The loss is" in text
     )
     assert (tmp_path / "comparison.png").exists()
+    assert text.split()[-1] == str(next(tmp_path.glob("rate-0-*/seed-0")))
     assert max(map(len, text[text.index("variant ") : text.index("Wrote")].splitlines())) <= 80
     report = json.loads((tmp_path / "comparison.json").read_text())
     assert report.keys() >= {"format", "seeds", "baseline", "chosen", "baseline_overfits"}

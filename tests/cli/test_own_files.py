@@ -83,7 +83,7 @@ def test_image_folders_from_training_to_predictions(tmp_path, capsys):
     for label, shade in (("=dark", 50), ("007", 200)):
         (data / label).mkdir(parents=True)
         for index in range(10):
-            Image.new("L", (3 + index, 4), shade + index).save(data / label / f"{index}.png")
+            Image.new("L", (3 + index, 5), shade + index).save(data / label / f"{index}.png")
     flags = ["--learning-rate", 0.1, "--batch-size", 4, "--rate", 0]
     jaxreg(capsys, "train", "--data", data, *SMALL, *flags, "--out", run)
     jaxreg(capsys, "predict", run, "--data", data, "--out", tmp_path / "classes.csv")
