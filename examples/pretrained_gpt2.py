@@ -1,6 +1,6 @@
 """GPT-2 in a LayerStack: fine-tuned at fixed depth, then pruned and decoded with a cache.
 
-python examples/pretrained_gpt2.py     (needs huggingface_hub, safetensors and tokenizers)
+python examples/pretrained_gpt2.py     (needs huggingface_hub, safetensors and tokenizers<1)
 
 If transformers and torch are installed, the logits are first compared with theirs.
 """
