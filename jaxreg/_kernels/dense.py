@@ -18,7 +18,7 @@ _MAX_COPIED = 2**23  # The whole right operand is copied.
 @library.kernel_for(matmul_p)
 def _kernel(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array | None:
     out = matmul_p.abstract_eval(jax.typeof(lhs), jax.typeof(rhs), **params)[0]
-    # It has been raced against XLA's own matmul on this instruction set alone.
+    # With AVX-512, XLA's own matmul wins on some shapes, such as GPT-2's.
     if library.cpu_path() != "avx2" or any(a.dtype != jnp.float32 for a in (lhs, rhs, out)):
         return None
     if not isinstance(params["precision"], tuple | None):  # It names an algorithm.
