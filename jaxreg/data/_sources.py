@@ -1,6 +1,7 @@
 """From a name or a path to a checked `Dataset`, or to new data for a trained model."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -119,7 +120,7 @@ class Expected(NamedTuple):
         """The splits of other data that the model can be scored on."""
         found = _find(source, self.options)
         if isinstance(found, Scanned):
-            splits = _arrays.labelled(found, self.classes, self._for_arrays())
+            splits = _arrays.labelled(found, self.classes, self._for_arrays(found))
         with naming(source):
             if isinstance(found, Path) and _is_table(found):
                 split = _tables.labelled(found, self._table(), self.classes, self.options)
@@ -133,7 +134,7 @@ class Expected(NamedTuple):
     def unlabelled(self, source: Source) -> Inputs:
         found = _find(source, self.options)
         if isinstance(found, Scanned):
-            inputs = _arrays.unlabelled(found, self._for_arrays())
+            inputs = _arrays.unlabelled(found, self._for_arrays(found))
         with naming(source):
             if isinstance(found, Path) and _is_table(found):
                 inputs = _tables.unlabelled(found, self._table(), self.options)
@@ -142,8 +143,17 @@ class Expected(NamedTuple):
             self._check_shape(inputs.x.shape[1:])
         return inputs
 
-    def _for_arrays(self) -> Options:
-        return dataclasses.replace(self.options, sequences=len(self.input_shape) == 2)
+    def _for_arrays(self, found: Scanned) -> Options:
+        """The options of training, apart from what the model's own shape settles."""
+        shape = self.input_shape
+        options = dataclasses.replace(self.options, sequences=len(shape) == 2)
+        if options.image_shape and math.prod(options.image_shape) == math.prod(shape):
+            return options
+        given = {array.shape[1:] for name, array in found.arrays.items() if name.startswith("x")}
+        is_last, is_first = shape in given, (shape[-1], *shape[:-1]) in given
+        channels = options.channels if is_last == is_first else "last" if is_last else "first"
+        # Any image_shape that is left was for resizing image files.
+        return dataclasses.replace(options, channels=channels, image_shape=None)
 
     def _table(self) -> Table:
         if self.table is None:

@@ -14,6 +14,8 @@ import pytest
 
 from jaxreg.data import _download, load
 from jaxreg.data._augment import shift_and_flip
+from jaxreg.data._sources import Expected
+from jaxreg.runs._settings import Settings
 from tests.helpers import KEY
 
 RANDOM = np.random.default_rng(0)
@@ -95,6 +97,26 @@ def test_flat_features_and_layout_flags(tmp_path):
     with pytest.raises(ValueError, match="channels='first'"):
         load(path)
     assert load(path, channels="first").input_shape == (7, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "saved_first", "trained_with"),
+    [
+        ((2, 7, 3), False, {}),
+        ((2, 7, 3), True, {}),
+        ((2, 7, 3), False, {"channels": "first"}),
+        ((2, 7, 3), False, {"image_shape": (2, 7)}),
+        ((3, 3, 3), True, {"channels": "first"}),
+    ],
+)
+def test_a_trained_model_settles_where_the_channels_are(tmp_path, shape, saved_first, trained_with):
+    x = RANDOM.integers(0, 256, (9, *shape), np.uint8)
+    path = npz(
+        tmp_path, x_test=x.transpose(0, 3, 1, 2) if saved_first else x, x_train=None, y_train=None
+    )
+    expected = Expected(shape, (0, 1, 2), None, Settings(**trained_with).reading())
+    np.testing.assert_array_equal(expected.unlabelled(path).x, x)
+    np.testing.assert_array_equal(expected.labelled(path)["test"].x, x)
 
 
 def test_splits_are_kept_and_only_training_sets_the_normalisation(tmp_path):
