@@ -1,7 +1,6 @@
 """From a name or a path to a checked `Dataset`, or to new data for a trained model."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -147,12 +146,11 @@ class Expected(NamedTuple):
         """The options of training, apart from what the model's own shape settles."""
         shape = self.input_shape
         options = dataclasses.replace(self.options, sequences=len(shape) == 2)
-        if options.image_shape and math.prod(options.image_shape) == math.prod(shape):
-            return options
         given = {array.shape[1:] for name, array in found.arrays.items() if name.startswith("x")}
         is_last, is_first = shape in given, (shape[-1], *shape[:-1]) in given
-        channels = options.channels if is_last == is_first else "last" if is_last else "first"
-        # Any image_shape that is left was for resizing image files.
+        if is_last == is_first:
+            return options
+        channels: Channels = "last" if is_last else "first"
         return dataclasses.replace(options, channels=channels, image_shape=None)
 
     def _table(self) -> Table:

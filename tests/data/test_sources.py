@@ -106,6 +106,8 @@ def test_flat_features_and_layout_flags(tmp_path):
         ((2, 7, 3), True, {}),
         ((2, 7, 3), False, {"channels": "first"}),
         ((2, 7, 3), False, {"image_shape": (2, 7)}),
+        ((5, 7, 3), True, {"image_shape": (5, 7, 3)}),
+        ((5, 7, 3), False, {"image_shape": (3, 5, 7)}),
         ((3, 3, 3), True, {"channels": "first"}),
     ],
 )
