@@ -19,9 +19,10 @@ from tests.training.addresses import free_address
 
 
 def train(out, *flags, epochs=3, **options):
-    return start(
-        "-m", "jaxreg", "train", *TINY, "--epochs", epochs, "--out", out, *flags, **options
-    )
+    # A bias that batch norm cancels has only rounding error for a gradient. Adam would turn that
+    # into full steps, and runs on different numbers of devices would drift apart.
+    flags = "--optimizer", "sgd", "--epochs", epochs, "--out", out, *flags
+    return start("-m", "jaxreg", "train", *TINY, *flags, **options)
 
 
 def latest(out):
@@ -102,7 +103,7 @@ def test_two_processes_equal_one_and_restore_on_other_devices(tmp_path, unbroken
         and "epoch" not in second
     )
     assert "Resuming" in finish(train(tmp_path, devices=4))
-    assert_close(metrics(tmp_path), unbroken, 0.01)
+    assert_close(metrics(tmp_path), unbroken, 1e-4)
 
 
 def test_a_signal_after_the_last_step_is_not_lost(tmp_path):
