@@ -36,7 +36,7 @@ def describe(variants: Entries, references: Entries, chosen: str | None, scoring
         (f"val{unit}", column(scoring.val, lambda value: show({"mean": value["mean"]}, ""))),
         (f"test{unit}", column(scoring.test, lambda value: show(value, ""))),
         ("change", column("difference", lambda value: show(value, "+"))),
-        ("time s", means("seconds", ".0f" if is_long else ".1f")),
+        ("time", column("seconds", lambda value: f"{value['mean']:.{0 if is_long else 1}f}s")),
         ("verdict", column("verdict", str)),
         *((name, means(name, spec)) for name, spec in scoring.measures.items()),
     ]

@@ -77,7 +77,7 @@ def test_time_is_that_of_the_call_unless_the_run_gives_it(monkeypatch):
         return {"val_score": 1} | own
 
     rows = str(lower(run, {"a": {}, "b": {"seconds": 17}})).splitlines()[2:4]
-    assert [row.split()[2] for row in rows] == ["41", "17"]
+    assert [row.split()[2] for row in rows] == ["41s", "17s"]
 
 
 @pytest.mark.parametrize("size", [0, 3e-9, 0.8, -123.4, 7e4, 9e20])
