@@ -27,8 +27,8 @@ def describe(variants: Entries, references: Entries, chosen: str | None, scoring
     def column(name: str, cell: Callable[[Any], str]) -> list[str]:
         return [cell(row[name]) if name in row else "" for row in rows]
 
-    def means(name: str, spec: str) -> list[str]:
-        return column(name, lambda value: format(value["mean"], spec))
+    def means(name: str, spec: str, suffix: str = "") -> list[str]:
+        return column(name, lambda value: format(value["mean"], spec) + suffix)
 
     unit = " %" if scoring.percent else ""
     is_long = all(row["seconds"]["mean"] >= 10 for row in rows if "seconds" in row)
@@ -36,7 +36,7 @@ def describe(variants: Entries, references: Entries, chosen: str | None, scoring
         (f"val{unit}", column(scoring.val, lambda value: show({"mean": value["mean"]}, ""))),
         (f"test{unit}", column(scoring.test, lambda value: show(value, ""))),
         ("change", column("difference", lambda value: show(value, "+"))),
-        ("time", column("seconds", lambda value: f"{value['mean']:.{0 if is_long else 1}f}s")),
+        ("time", means("seconds", ".0f" if is_long else ".1f", "s")),
         ("verdict", column("verdict", str)),
         *((name, means(name, spec)) for name, spec in scoring.measures.items()),
     ]
