@@ -95,13 +95,15 @@ class Formula:
         return pivot + offset, _not_negative(var), shifted - fixed, offset - fixed
 
     def _gain(self, var: jax.Array, centred: jax.Array, drift: jax.Array) -> jax.Array:
-        """`1 / sqrt(var + epsilon)`, differentiated by way of the normalised values.
+        """`1 / sqrt(var + epsilon)`, with the factors of its derivative applied one by one.
 
         Its derivative by `var` holds `var ** -1.5`, which underflows once values pass 1e13.
         """
         gain = lax.stop_gradient(inverse_deviation(var, self.epsilon, var.dtype))
-        squares = self._sum(_half_square(self._valid(centred), gain))
-        unit_var = 2 * gain * (_share(squares, self.count(centred)) - _half_square(drift, gain))
+        # With all of the gain, XLA:CPU would store the normalised values to share them.
+        root = jnp.sqrt(gain)
+        squares = _share(self._sum(_half_square(self._valid(centred), root)), self.count(centred))
+        unit_var = 2 * gain * root * (squares - _half_square(drift, root))
         return (gain * lax.rsqrt(_one(unit_var + self.epsilon * gain * gain))).astype(centred.dtype)
 
     def _in_groups(self, x: jax.Array, scale: Operand, bias: Operand) -> tuple[jax.Array, ...]:
@@ -229,7 +231,7 @@ def _real_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _half_square(x: jax.Array, gain: jax.Array) -> jax.Array:
-    """`gain * |x|² / 2` for a constant gain. Its derivative reuses the normalised `gain * x`."""
+    """`gain * |x|² / 2` for a constant gain, which its derivative multiplies into `x` first."""
     return _real_product(gain.astype(x.dtype) * x, x) / 2
 
 
