@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import glob
 import gzip
+import io
 import itertools
 import re
 import textwrap
@@ -22,9 +23,11 @@ from jaxreg.data._reading import Budget, Options, listed, option, warn
 
 # DuckDB's own buffers, which even a tiny file needs.
 _OVERHEAD_GB = 0.5
-_TITLE_ROWS, _BATCH_CELLS, _MAX_CELL = 50, 2**18, 2**21
+_TITLE_ROWS, _BLOCK, _BATCH_CELLS, _MAX_CELL = 50, 2**16, 2**18, 2**21
 # The delimiter, the names and the line.
 _Header = tuple[str, list[str], int]
+# At the start of any line, since files get joined.
+_BYTE_ORDER_MARK = re.compile(r"\ufeff(?<![^\r\n]\ufeff)")
 _BLANKS = " \t\r\n\xa0"
 
 
@@ -154,6 +157,9 @@ def _csv(cells: Cells, path: Path, wanted: Collection[str]) -> Iterator[list[str
     for line, row in _rows(_lines(path, options), cells.delimiter, cells.is_checked):
         if line <= start:
             continue
+        if len(row) == width and not unnamed:
+            yield row
+            continue
         if len(row) < width and not (options.time and len(row) == 1):  # That awaits its forecast.
             cells.shortest = min(cells.shortest, (len(row), line))
         row += [""] * (width - len(row))
@@ -169,11 +175,13 @@ def _lines(path: Path, options: Options) -> Iterator[str]:
     budget, opener = Budget(options.max_gb), gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding=options.encoding, newline="") as file:
-            while line := file.readline(int(1e9 * options.max_gb) + 1):
-                budget.add(len(line), "unpacks to much text")
-                if "\0" in line and not options.old_reading:
+            # Whole lines, many at a time. The limit also stops a line that never ends.
+            while text := file.read(_BLOCK) + file.readline(int(1e9 * options.max_gb) + 1):
+                budget.add(len(text), "unpacks to much text")
+                if "\0" in text and not options.old_reading:
                     raise UnicodeError("it has a null character")
-                yield unicodedata.normalize("NFC", line.removeprefix("\ufeff").replace("\0", "?"))
+                text = _BYTE_ORDER_MARK.sub("", text).replace("\0", "?")
+                yield from io.StringIO(unicodedata.normalize("NFC", text), newline="")
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"is not text in {options.encoding} ({error}). Give its encoding, such as "
@@ -188,17 +196,20 @@ def _rows(lines: Iterable[str], delimiter: str, is_strict: bool) -> Iterator[tup
     """
     mark = delimiter if len(delimiter) == 1 else "\x1f"
     split = functools.partial(csv.reader, delimiter=mark, skipinitialspace=True)
-    lines, copy = itertools.tee(line.replace(delimiter, mark) for line in lines)
+    lines = lines if mark == delimiter else (line.replace(delimiter, mark) for line in lines)
+    lines, copy = itertools.tee(lines)
     reader, start = split(lines), 1
     try:
         for row in reader:
-            own = list(itertools.islice(copy, reader.line_num + 1 - start))
+            own = [next(copy)]
+            if reader.line_num > start:
+                own += itertools.islice(copy, reader.line_num - start)
             if is_strict and (len(own) > 1 or (row and row[-1].endswith(("\n", "\r")))):
                 next(split(own, strict=True))
                 # A stray quote can be closed by another. Then each line is a whole row.
                 if len(own) > 2 and {line.count(mark) for line in own} == {len(row) - 1}:
                     raise csv.Error
-            if any(row := list(map(str.strip, row, itertools.repeat(_BLANKS)))):
+            if any(row := [cell.strip(_BLANKS) for cell in row]):
                 yield start, row
             start += len(own)
     except csv.Error as error:
