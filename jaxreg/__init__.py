@@ -4,7 +4,7 @@ This module holds the pure functions and does not import Flax. See also `jaxreg.
 `jaxreg.linen`, `jaxreg.training`, `jaxreg.analysis` and `jaxreg.models`.
 """
 
-from jaxreg._core.checks import Execution, Mode, Scaling, Schedule, StackMode
+from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule, StackMode
 from jaxreg._cpu.library import cpu_path
 from jaxreg._depth.gate_residuals import gate_residuals
 from jaxreg._depth.gates import sample_gate, sample_layers
@@ -18,6 +18,7 @@ from jaxreg._depth.residual import (
 )
 from jaxreg._depth.scan_layers import scan_layers
 from jaxreg._jax.backend import using_cpu_path
+from jaxreg._jax.remat import Remat
 from jaxreg._norm.norm import (
     BatchStats,
     batch_norm,
@@ -33,9 +34,11 @@ from jaxreg._regularisers.structured import drop_block, drop_tokens
 __version__ = "0.3.0"
 
 __all__ = [
+    "AxisName",
     "BatchStats",
     "Execution",
     "Mode",
+    "Remat",
     "Scaling",
     "Schedule",
     "StackMode",

@@ -38,6 +38,13 @@ def test_import_directions(package):
     assert private == (["jax._src.checkify"] if package == "_jax" else [])
 
 
+@pytest.mark.parametrize("package", ["models", "data", "runs"])
+def test_the_library_at_work_reaches_it_through_public_names(package):
+    """The table says which of them may share the plumbing in `_core`."""
+    library = r"jaxreg\.(?!_core|models|data|runs)(\w+\.)*_"
+    assert [name for name in imports(package) if re.match(library, name)] == []
+
+
 @pytest.mark.parametrize("package", ["_core", "_cpu", "_depth", "_jax", "_norm", "_regularisers"])
 def test_the_core_needs_only_jax(package):
     roots = {name.split(".")[0] for name in imports(package)} - sys.stdlib_module_names

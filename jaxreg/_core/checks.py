@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreg._jax.remat import Remat
-from jaxreg._jax.tracing import is_traced
+from jaxreg._jax.tracing import holds_tracer, is_key, is_traced
 
 Mode = Literal["batch", "row", "subset"]
 StackMode = Literal["batch", "row", "subset", "fixed-depth"]
@@ -95,7 +95,7 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def increasing_indices(name: str, value: object, length: int) -> np.ndarray:
-    if any(map(is_traced, jax.tree.leaves(value))):
+    if holds_tracer(value):
         raise TypeError(f"{name} is traced, but must be static. Close over it, or make it static.")
     indices = np.asarray(value)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
@@ -111,10 +111,9 @@ def increasing_indices(name: str, value: object, length: int) -> np.ndarray:
 
 def key(value: Any, *, optional: bool = True) -> jax.Array:
     """One typed key, from a typed or a legacy one. `optional` says that inference needs none."""
-    dtype = getattr(value, "dtype", None)
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(value):
         typed = value
-    elif dtype == np.uint32 and value.ndim:
+    elif getattr(value, "dtype", None) == np.uint32 and value.ndim:
         typed = jax.random.wrap_key_data(value)
     else:
         other = ", or deterministic=True for inference" if optional else ""

@@ -3,15 +3,15 @@
 import json
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreg._core.checks import AxisName
-from jaxreg._core.types import PyTree
+from jaxreg._core.types import Batch, PyTree, State
+from jaxreg._jax.tracing import is_key
 
 Result = TypeVar("Result")
 
@@ -25,13 +25,13 @@ def place(leaf: PyTree, sharding: NamedSharding) -> PyTree:
     if sharding.is_fully_addressable or not getattr(leaf, "is_fully_addressable", True):
         return jax.device_put(leaf, sharding)
     # device_put would compare the value across hosts, which costs a round trip.
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         data = place(jax.random.key_data(leaf), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return jax.make_array_from_callback(np.shape(leaf), sharding, np.asarray(leaf).__getitem__)
 
 
-def place_state(state: PyTree, mesh: Mesh) -> PyTree:
+def place_state(state: State, mesh: Mesh) -> State:
     """Keeps the partition of each array that has one, and replicates the others."""
 
     def keep_or_replicate(leaf: PyTree) -> PyTree:
@@ -42,7 +42,7 @@ def place_state(state: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.map(keep_or_replicate, state)
 
 
-def place_batch(batch: PyTree, mesh: Mesh, axes: tuple[str, ...]) -> PyTree:
+def place_batch(batch: Batch, mesh: Mesh, axes: tuple[str, ...]) -> Batch:
     """Splits the first axis of each array, and replicates scalars."""
     shards = math.prod(mesh.shape[axis] for axis in axes)
 
@@ -60,42 +60,6 @@ def place_batch(batch: PyTree, mesh: Mesh, axes: tuple[str, ...]) -> PyTree:
     return jax.tree.map(split, batch)
 
 
-class ShardedStep:
-    """A jitted step that places its arguments first. It has `lower` and `trace`, as `jit` has."""
-
-    def __init__(self, step: Callable[..., PyTree], mesh: Mesh, batch_axis: AxisName) -> None:
-        axes = mesh.axis_names[:1] if batch_axis is None else batch_axis
-        self._axes = (axes,) if isinstance(axes, str) else tuple(axes)
-        if not set(self._axes) <= set(mesh.axis_names):
-            raise ValueError(f"batch_axis={batch_axis!r} is not among {mesh.axis_names}. Use one.")
-        self._step, self._mesh = step, mesh
-        self._jitted: dict[object, jax.stages.Wrapped] = {}
-
-    def __call__(self, state: PyTree, batch: PyTree, *args: PyTree) -> PyTree:
-        return self._apply("__call__", state, batch, args)
-
-    def lower(self, state: PyTree, batch: PyTree, *args: PyTree) -> jax.stages.Lowered:
-        return self._apply("lower", state, batch, args)
-
-    def trace(self, state: PyTree, batch: PyTree, *args: PyTree) -> jax.stages.Traced:
-        return self._apply("trace", state, batch, args)
-
-    def _apply(self, method: str, state: PyTree, batch: PyTree, args: PyTree) -> PyTree:
-        state, args = place_state((state, args), self._mesh)
-        batch = place_batch(batch, self._mesh, self._axes)
-        leaves, tree = jax.tree.flatten(state)
-        shardings = tuple(leaf.sharding for leaf in leaves)
-        if (tree, shardings) not in self._jitted:
-            # Left to itself, the compiler may return the state sharded differently.
-            self._jitted[tree, shardings] = jax.jit(
-                self._step,
-                donate_argnums=0,
-                out_shardings=(jax.tree.unflatten(tree, shardings), None),
-            )
-        with jax.set_mesh(self._mesh):
-            return getattr(self._jitted[tree, shardings], method)(state, batch, *args)
-
-
 def on_first_host(fn: Callable[[], Result]) -> Result:
     """Runs `fn` in process 0 alone, and gives every process its result, which JSON must hold.
 
@@ -103,7 +67,7 @@ def on_first_host(fn: Callable[[], Result]) -> Result:
     """
     if jax.process_count() == 1:
         return fn()
-    outcome: dict[str, PyTree] = {}
+    outcome: dict[str, Any] = {}
     try:
         if jax.process_index() == 0:
             outcome = {"result": fn()}
@@ -116,7 +80,7 @@ def on_first_host(fn: Callable[[], Result]) -> Result:
     return outcome["result"]
 
 
-def _broadcast(value: PyTree) -> PyTree:
+def _broadcast(value: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(value).encode()
     # Each size compiles a program of its own, so there are few of them.
     size = int(_first(np.int32(1 << len(text).bit_length())))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreg._core.types import Args, Kwargs, PyTree, Shortcut, Stream
+from jaxreg._core.types import Args, BranchState, Kwargs, PyTree, Shortcut, Stream, WithState
 from jaxreg._depth import rows, streams
 from jaxreg._depth.gates import Array, where_kept
 from jaxreg._depth.gating import Gating
@@ -18,11 +18,11 @@ from jaxreg._depth.state import Changes, zeros
 from jaxreg._jax.tracing import Traced, cast_like
 
 # branch(state, x, *args, **kwargs) -> (y, state), or ((y, aux), state) with has_aux
-Branch = Callable[..., tuple[PyTree, PyTree]]
+Branch = Callable[..., WithState]
 
 
 class Inputs(NamedTuple):
-    state: PyTree
+    state: BranchState
     args: Args
     kwargs: Kwargs
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,12 @@ import numpy as np
 
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
-from jaxreg._core.types import Fn, Key, PyTree
+from jaxreg._core.types import BranchState, Fn, Key, PyTree, Stream, WithState
 from jaxreg._depth import engine, resizing, streams
 from jaxreg._depth.arms import Block, Inputs
 from jaxreg._depth.finder import Branch, Plan
 from jaxreg._depth.gates import Gate
-from jaxreg._depth.gating import GatesLike, Gating
+from jaxreg._depth.gating import ByName, GatesLike, Gating
 from jaxreg._depth.graph import Graph, Node, Values, run
 from jaxreg._depth.model import Call, FoundResidual, Model, Residuals, with_state
 from jaxreg._depth.rates import Rates, RatesLike, StagedRate, checked_rates, drop_rates
@@ -30,7 +31,7 @@ Where = Callable[[FoundResidual], bool] | None
 def gate_residuals(
     key: Key,
     fn: Fn,
-    x: PyTree,
+    x: Stream,
     *args: object,
     rate: RatesLike,
     mode: Mode,
@@ -40,7 +41,7 @@ def gate_residuals(
     execution: Execution = "auto",
     where: Where = None,
     gates: GatesLike | None = None,
-    state: PyTree = None,
+    state: BranchState = None,
     axis_name: AxisName = None,
     remat: Remat = "auto",
 ) -> PyTree:
@@ -83,15 +84,13 @@ def gate_residuals(
     References:
       Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = ModelGating(
-        key, rate, mode, deterministic, schedule, scaling, execution, where, gates, axis_name, remat
-    )
+    gating = ModelGating.of(locals())
     y, after = gating(with_state(fn, args, state), x, state)
     return y if state is None else (y, after)
 
 
 @dataclasses.dataclass
-class ModelGating:
+class ModelGating(ByName):
     """The arguments of `gate_residuals` that say how to gate."""
 
     key: Key
@@ -109,7 +108,7 @@ class ModelGating:
     def __post_init__(self) -> None:
         checks.options(mode=self.mode, execution=self.execution)
         checks.choice("schedule", self.schedule, Schedule)
-        self._gating = Gating.of(self, has_aux=False, in_axes=0, aux_axes=None)
+        self._gating = Gating.of(vars(self), in_axes=0)
         if not (self.where is None or callable(self.where)):
             raise TypeError(
                 f"where={self.where!r} is not a function. Pass one that takes an entry of "
@@ -120,7 +119,7 @@ class ModelGating:
     def changes_nothing(self) -> bool:
         return self._gating.deterministic and self.gates is None and self.scaling != "original"
 
-    def __call__(self, call: Call, x: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+    def __call__(self, call: Call, x: Stream, state: BranchState) -> WithState:
         if self.changes_nothing:
             return call(x, streams.fresh(state))
         x = streams.checked("x", x)
@@ -154,10 +153,10 @@ class ModelGating:
                 )
         return chosen
 
-    def _drawn(self, x: PyTree, chosen: np.ndarray) -> Gate:
+    def _drawn(self, x: Stream, chosen: np.ndarray) -> Gate:
         """A gate for every residual. One that is not chosen keeps everything, unscaled."""
         count = int(chosen.sum())
-        rate: PyTree = self.rate
+        rate: Any = self.rate  # One, or one for each gate.
         rates: Rates
         value = rate.value if isinstance(rate, StagedRate) else rate
         if not isinstance(value, Sequence) and np.ndim(value) == 0:

@@ -1,8 +1,8 @@
 """The keywords that every gated call shares, and the `Gate` that they draw or accept."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NotRequired, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NotRequired, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxreg._depth.gates import Array, Gate, sample_gate, sample_layers, shared_
 from jaxreg._depth.rates import Rate, RateLike, Rates, checked_rate, floors_of, value_of
 from jaxreg._jax.marks import nothing_dropped
 from jaxreg._jax.remat import Remat
-from jaxreg._jax.tracing import is_traced
+from jaxreg._jax.tracing import holds_tracer
 
 GatesLike = ArrayLike | Sequence[bool]
 
@@ -47,8 +47,19 @@ class ResidualKeywords(LayerDropKeywords):
     shortcut: NotRequired[Shortcut]
 
 
+@dataclasses.dataclass
+class ByName:
+    """Keywords that several signatures spell out, gathered in one place."""
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, object], **given: object) -> Self:
+        """From a call's `locals()` or a module's `vars()`. What is `given` overrides those."""
+        names = keywords.keys() & {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: keywords[name] for name in names} | given)
+
+
 @dataclasses.dataclass(kw_only=True)
-class Gating:
+class Gating(ByName):
     """The keywords of `residual` that say how gates are drawn and run, checked once."""
 
     mode: StackMode
@@ -69,12 +80,6 @@ class Gating:
                 f"aux_axes={self.aux_axes!r} describes an auxiliary output, but has_aux is False. "
                 "Pass has_aux=True, and return (y, aux) from the branch."
             )
-
-    @classmethod
-    def of(cls, module: object, **given: PyTree) -> "Gating":
-        """From a module's attributes of the same names, apart from those that are given."""
-        names = (field.name for field in dataclasses.fields(cls) if field.name not in given)
-        return cls(**{name: getattr(module, name) for name in names}, **given)
 
     def gate(self, key: Key, x: Stream, rate: RateLike, given: GatesLike | None = None) -> Gate:
         """One gate for `x`. A `given` one applies as in training, in place of the draw."""
@@ -155,7 +160,7 @@ def _layer_keys(key: Key, count: int) -> jax.Array:
 
 def _booleans(name: str, given: GatesLike) -> Array:
     """A caller's gates. Concrete ones stay concrete under `jit`."""
-    traced = any(map(is_traced, jax.tree.leaves(given)))
+    traced = holds_tracer(given)
     kept = jnp.asarray(given) if traced else np.asarray(given)
     if not (kept.dtype.kind in "biu" if traced else np.isin(kept, (0, 1)).all()):
         raise TypeError(

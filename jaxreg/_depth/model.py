@@ -10,7 +10,7 @@ from typing import overload
 
 import jax
 
-from jaxreg._core.types import PyTree
+from jaxreg._core.types import BranchState, Fn, PyTree, Stream, WithState
 from jaxreg._depth import resizing
 from jaxreg._depth.arms import pair
 from jaxreg._depth.finder import Plan
@@ -19,7 +19,7 @@ from jaxreg._depth.state import by_path, same_structure
 from jaxreg._depth.streams import fresh
 from jaxreg._flax.closures import refuse_captured_state
 
-Call = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]  # call(x, state) -> (y, state)
+Call = Callable[[Stream, BranchState], WithState]  # call(x, state) -> (y, state)
 
 _CAPTURED = (
     "fn changes a Flax module that it closes over (batch statistics, RNG counters, sown values or "
@@ -27,6 +27,31 @@ _CAPTURED = (
     "x, ...) of jaxreg.nnx or jaxreg.linen, and use only the module that fn receives. For "
     "find_residuals on an NNX module, pass lambda x: nnx.clone(module)(x)."
 )
+
+
+def find_residuals(
+    fn: Fn, x: Stream, *args: object, state: BranchState = None
+) -> Sequence["FoundResidual"]:
+    """Finds the sums `h + branch(h)` that `jaxreg.gate_residuals` would gate. Nothing is run.
+
+    Args:
+      fn: The model, `fn(x, *args) -> y`. For an NNX module that changes its own variables, pass
+        `lambda x: nnx.clone(module)(x)`.
+      x: An array, or a pytree of arrays. A `jax.ShapeDtypeStruct` will do for each.
+      *args: Further arguments for `fn`.
+      state: As in `jaxreg.gate_residuals`.
+
+    Returns:
+      A `FoundResidual` for each gate, in the order of execution. Printed, the sequence is a table,
+      followed by the sums that were passed over and the reason for each.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.analysis
+      >>> w = jnp.eye(3)
+      >>> len(jaxreg.analysis.find_residuals(lambda x: x + x @ w + jnp.tanh(x @ w), w))
+      2
+    """
+    return Residuals(Model(with_state(fn, args, state), x, state).plan)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +144,7 @@ def _short(source: str) -> str:
 class Model:
     """`call(x, state) -> (y, state)`, traced. The new state may have leaves that the old lacks."""
 
-    def __init__(self, call: Call, x: PyTree, state: PyTree) -> None:
+    def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
         self._call, self._x, self._state = call, x, state
         self.graph, (y, after) = self._trace(x)
         self.tree = jax.tree.structure((y, after))
@@ -129,7 +154,7 @@ class Model:
         self.plan = Plan(self.graph, self.graph.inputs[:count], range(results), leaves)
         self.at = functools.cache(self._at)
 
-    def _trace(self, x: PyTree) -> tuple[Graph, PyTree]:
+    def _trace(self, x: Stream) -> tuple[Graph, PyTree]:
         # A fresh function defeats JAX's trace cache, which cannot see that a closure has changed.
         trace = jax.make_jaxpr(lambda x, state: self._call(x, state), return_shape=True)
         with refuse_captured_state(_CAPTURED):
@@ -159,14 +184,14 @@ class Model:
         return graph
 
 
-def with_state(fn: Callable[..., object], args: Sequence[object], state: PyTree) -> Call:
+def with_state(fn: Fn, args: Sequence[object], state: BranchState) -> Call:
     """`fn` as `call(x, state) -> (y, state)`, whether it has state or not."""
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}, but must be a function of x.")
     if state is None:
         return lambda x, state: (fn(x, *args), None)
 
-    def call(x: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+    def call(x: Stream, state: BranchState) -> WithState:
         y, new = pair(fn(x, *args, state=fresh(state)), "With state=, fn", "(y, state)")
         return y, same_structure(new, state, "fn")
 

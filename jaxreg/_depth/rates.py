@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._core import checks
 from jaxreg._core.checks import Schedule
-from jaxreg._jax.tracing import is_traced
+from jaxreg._jax.tracing import holds_tracer, is_traced
 
 Index = int | slice | np.ndarray
 
@@ -172,7 +172,7 @@ def checked_rates(rates: RatesLike, *lengths: int) -> Rates:
 
 
 def _checked_vector(rates: Any, lengths: tuple[int, ...]) -> np.ndarray | jax.Array:
-    traced = any(map(is_traced, jax.tree.leaves(rates)))
+    traced = holds_tracer(rates)
     array = jnp.asarray(rates) if traced else np.asarray(rates)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"rates={rates!r} is not numeric. Pass values from 0 to 1.")

@@ -10,6 +10,7 @@ from jaxreg._core.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._core.scaling import rescaled
 from jaxreg._core.types import (
     Aux,
+    BranchState,
     Fn,
     FnWithAux,
     Host,
@@ -20,6 +21,7 @@ from jaxreg._core.types import (
     State,
     StatefulWithAux,
     Stream,
+    WithState,
     X,
 )
 from jaxreg._depth import engine, streams
@@ -40,7 +42,7 @@ class _GivenKeywords(Keywords):
 
 def gated(
     key: Key, block: Block, x: Stream, gating: Gating, rate: RateLike, gate: ArrayLike | None
-) -> tuple[PyTree, PyTree]:
+) -> WithState:
     """Draws or accepts a gate, and runs `block` behind it. Returns its output and its state."""
     x = streams.checked("x", x)
     y, aux, changes = engine.run(gating.gate(key, x, rate, gate), block, x, gating)
@@ -141,17 +143,7 @@ def residual(
     References:
       Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     block = Block.of(_stateless(branch), Inputs(None, args, kwargs or {}), shortcut)
     return gated(key, block, x, gating, rate, gate)[0]
 
@@ -176,7 +168,7 @@ def residual_with_state(
 def residual_with_state(
     key: Key,
     branch: Fn,
-    state: PyTree,
+    state: BranchState,
     x: Stream,
     *args: object,
     rate: RateLike,
@@ -212,26 +204,13 @@ def residual_with_state(
       ...     rate=0.2, mode="batch", deterministic=False, gate=False)
       >>> float(y), int(calls)
       (10.0, 0)
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
-    def checked(*args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
+    def checked(*args: object, **kwargs: object) -> WithState:
         y, new = pair(branch(*args, **kwargs), "The branch", "(y, state)")
         return y, same_structure(new, state, "The branch")
 
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     block = Block.of(checked, Inputs(state, args, kwargs or {}), shortcut)
     return gated(key, block, x, gating, rate, gate)
 
@@ -288,9 +267,6 @@ def gated_residual(
       >>> import jaxreg
       >>> [float(jaxreg.gated_residual(b, lambda x: 2.0, 10.0, rate=0.2)) for b in (False, True)]
       [10.0, 12.5]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
     if gate is None:
         raise TypeError("gate=None is not a gate. Pass booleans, or let residual draw them.")
@@ -376,17 +352,7 @@ def layer_drop(
       Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
       https://arxiv.org/abs/1909.11556
     """
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     block = Block.of(_stateless(layer), Inputs(None, args, kwargs or {}), whole=True)
     return gated(key, block, x, gating, rate, gate)[0]
 
@@ -420,11 +386,8 @@ def drop_path(
       ...                      deterministic=False)
       >>> sorted(y.tolist())
       [0.0, 4.0, 4.0, 4.0]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = Gating(mode=mode, deterministic=deterministic, scaling=scaling, axis_name=axis_name)
+    gating = Gating.of(locals())
     stream = streams.checked("y", y)
     drawn = gating.gate(key, stream, rate, gate)
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxreg._core.types import PyTree
 from jaxreg._depth.graph import Graph, Node, Values
+from jaxreg._jax.backend import Param
 from jaxreg._jax.tracing import is_traced
 
 
@@ -161,7 +161,9 @@ def _custom_jvp(
     def rule() -> Graph:
         return _graph(trace_rule(node), trace_rule(other), ratio, check_rules=False)
 
-    def jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
+    def jvp(
+        primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         flat = rule()(*primals, *tangents)
         return flat[: len(node.outs)], flat[len(node.outs) :]
 
@@ -173,7 +175,7 @@ def _custom_jvp(
     return function
 
 
-def _scaled(small: PyTree, large: PyTree, ratio: Fraction) -> PyTree:
+def _scaled(small: Param, large: Param, ratio: Fraction) -> Param:
     """A parameter of an equation."""
     if isinstance(small, core.Jaxpr | core.ClosedJaxpr):
         return small
@@ -191,7 +193,7 @@ def _scaled(small: PyTree, large: PyTree, ratio: Fraction) -> PyTree:
     raise NotProportional(repr(small))
 
 
-def _constant(small: jax.Array, large: jax.Array, ratio: Fraction) -> PyTree:
+def _constant(small: jax.Array, large: jax.Array, ratio: Fraction) -> Param:
     """A constant may be a count, as in a mean over the batch."""
     aval = jax.typeof(small)
     if aval.shape != jax.typeof(large).shape:

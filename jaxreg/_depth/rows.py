@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxreg._core.sharding import Shards
 from jaxreg._core.types import Args, Kwargs, PyTree
 from jaxreg._depth.gates import Array
-from jaxreg._jax.permutation import take_rows
+from jaxreg._jax.gathers import take_rows
 from jaxreg._jax.tracing import varying_axes
 
 OnRows = Callable[[jax.Array, int], jax.Array]  # fn(array, its batch axis)
@@ -90,7 +90,7 @@ def map_arguments(
 ) -> tuple[Args, Kwargs]:
     """Applies `fn` to each array to which `in_axes` gives a batch axis.
 
-    A mapping names keywords, and positions by number. PyTreething else is for `args` alone.
+    A mapping names keywords, and positions by number. Anything else is for `args` alone.
     """
     try:
         if not isinstance(in_axes, Mapping):

@@ -6,6 +6,7 @@ from typing import Literal, NotRequired, Unpack, overload
 from jaxreg._core.checks import AxisName, Execution, Scaling, StackMode
 from jaxreg._core.types import (
     Aux,
+    BranchState,
     Fn,
     FnWithAux,
     Host,
@@ -15,6 +16,7 @@ from jaxreg._core.types import (
     State,
     StatefulWithAux,
     Stream,
+    WithState,
     X,
 )
 from jaxreg._depth.arms import Branch, pair
@@ -59,8 +61,8 @@ def scan_layers(
 @overload
 def scan_layers(
     key: Key, layer: Fn | Sequence[Fn], params: PyTree, x: X | Host, *args: object,
-    state: PyTree = ..., has_aux: bool = ..., return_gates: bool = ..., return_streams: bool = ...,
-    **options: Unpack[_Keywords],
+    state: BranchState = ..., has_aux: bool = ..., return_gates: bool = ...,
+    return_streams: bool = ..., **options: Unpack[_Keywords],
 ) -> PyTree: ...
 # fmt: on
 def scan_layers(
@@ -75,7 +77,7 @@ def scan_layers(
     scaling: Scaling = "inverted",
     execution: Execution = "auto",
     remat: Remat = "auto",
-    state: PyTree = None,
+    state: BranchState = None,
     has_aux: bool = False,
     per_layer: Mapping[str, PyTree] | None = None,
     gates: GatesLike | None = None,
@@ -146,33 +148,14 @@ def scan_layers(
             f"layer is a {type(layer).__name__}, but must be a function of (params, x, scale), or "
             "a list of such functions."
         )
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
-    stack = Stack(
-        gating=gating,
-        rates=rates,
-        gates=gates,
-        layers=layers,
-        per_layer=per_layer,
-        return_gates=return_gates,
-        return_streams=return_streams,
-    )
+    stack = Stack.of(locals(), gating=Gating.of(locals()))
     blocks = [_block(fn) for fn in pattern]
     out, after = stack(key, blocks, {"params": params, "state": state}, x, args, kwargs or {})
     return out if state is None else (out, after["state"])
 
 
 def _block(fn: Fn) -> Branch:
-    def block(own: dict[str, PyTree], /, *args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
+    def block(own: dict[str, PyTree], /, *args: object, **kwargs: object) -> WithState:
         params, state = fresh((own["params"], own["state"]))  # Only state comes back changed.
         if state is None:
             return fn(params, *args, **kwargs), own

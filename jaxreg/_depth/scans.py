@@ -16,9 +16,8 @@ from jax import lax
 
 from jaxreg._core.types import PyTree
 from jaxreg._depth.gates import Array, Gate, subset_size, where_kept
-from jaxreg._jax.permutation import take_rows
+from jaxreg._jax.gathers import take_rows, with_tangent_of
 from jaxreg._jax.tracing import is_traced
-from jaxreg._jax.twins import with_tangent_of
 
 Read = Callable[..., PyTree]
 Step = Callable[..., tuple[PyTree, PyTree]]

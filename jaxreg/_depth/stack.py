@@ -13,18 +13,18 @@ from jax import lax
 
 from jaxreg._core import checks
 from jaxreg._core.sharding import agreed_gate, mapped_axes
-from jaxreg._core.types import Args, Key, Kwargs, PyTree, Stream
+from jaxreg._core.types import Args, BranchState, Key, Kwargs, PyTree, Stream, WithState
 from jaxreg._depth import engine, scans, streams
 from jaxreg._depth.arms import Block, Branch, Inputs, pair
 from jaxreg._depth.gates import Array, Gate, mean_depth, where_kept
-from jaxreg._depth.gating import GatesLike, Gating
+from jaxreg._depth.gating import ByName, GatesLike, Gating
 from jaxreg._depth.rates import RatesLike, checked_rates
 from jaxreg._depth.scans import Read, Slots
 from jaxreg._depth.state import Changes, by_path
 from jaxreg._jax.gated_scan import gated_scan, suits_gated_scan
+from jaxreg._jax.gathers import with_tangent_of
 from jaxreg._jax.marks import mark
 from jaxreg._jax.tracing import is_traced
-from jaxreg._jax.twins import with_tangent_of
 
 
 class _Outputs(NamedTuple):
@@ -36,7 +36,7 @@ class _Outputs(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True)
-class Stack:
+class Stack(ByName):
     """`x = block(x, scale) if gate else x`, for each block of each layer in turn."""
 
     gating: Gating
@@ -270,9 +270,7 @@ _ON = np.asarray(True)  # The gate of a step that runs only for a kept layer.
 def _scaled(block: Branch, factor: float | Array, has_aux: bool) -> Branch:
     """`block` as a branch, which is handed its scale and must return what it was given."""
 
-    def branch(
-        state: PyTree, x: Stream, /, *args: object, **kwargs: object
-    ) -> tuple[PyTree, PyTree]:
+    def branch(state: BranchState, x: Stream, /, *args: object, **kwargs: object) -> WithState:
         # Weakly typed, like a Python float, it takes the dtype of whatever it multiplies.
         scale = lax.full_like(1.0, factor)
         out, state = block(state, streams.fresh(x), scale, *args, **kwargs)

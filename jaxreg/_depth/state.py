@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg._core.types import PyTree
+from jaxreg._core.types import BranchState, PyTree
 from jaxreg._jax.tracing import TreeDef
 
 
@@ -21,7 +21,7 @@ class Changes:
     paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def between(cls, before: PyTree, after: PyTree) -> "Changes":
+    def between(cls, before: BranchState, after: BranchState) -> "Changes":
         old, new = by_path(before), by_path(after)
         values = {path: leaf for path, leaf in new.items() if leaf is not old.get(path)}
         for path, leaf in values.items():
@@ -36,12 +36,12 @@ class Changes:
     def holding(self, values: dict[str, jax.Array]) -> "Changes":
         return dataclasses.replace(self, values=values)
 
-    def undone(self, before: PyTree) -> "Changes":
+    def undone(self, before: BranchState) -> "Changes":
         """Old values for what was replaced, and zeros for what is new."""
         old = by_path(before)
         return self.holding({p: old[p] if p in old else zeros(v) for p, v in self.values.items()})
 
-    def applied_to(self, before: PyTree) -> PyTree:
+    def applied_to(self, before: BranchState) -> BranchState:
         leaves = by_path(before) | self.values
         return jax.tree.unflatten(self.tree, [leaves[path] for path in self.paths])
 
@@ -51,7 +51,7 @@ def zeros(like: jax.Array) -> jax.Array:
     return jnp.zeros(like.shape, like.dtype)
 
 
-def same_structure(new: PyTree, old: PyTree, who: str) -> PyTree:
+def same_structure(new: BranchState, old: BranchState, who: str) -> PyTree:
     structures = [jax.tree.structure(state) for state in (new, old)]
     if len(set(structures)) > 1:
         raise ValueError(

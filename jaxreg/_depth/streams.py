@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxreg._core import checks
 from jaxreg._core.scaling import Factor, scaled
-from jaxreg._core.types import PyTree, Stream
-from jaxreg._jax.tracing import varying_axes
+from jaxreg._core.types import Stream
+from jaxreg._jax.tracing import TreeDef, is_key, varying_axes
 
 _Join = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -52,11 +52,11 @@ def leader(x: Stream) -> jax.Array:
     )
 
 
-def branch_output(y: PyTree, base: Stream, rows: int | None = None) -> Stream:
+def branch_output(y: Stream, base: Stream, rows: int | None = None) -> Stream:
     """Checks `y` against the shortcut, or against that many of its rows. None stands for a part
     that the branch leaves alone."""
     y = _arrays("The branch's output", y)
-    structure: PyTree = jax.tree.structure(y, is_leaf=_is_none)
+    structure: TreeDef = jax.tree.structure(y, is_leaf=_is_none)
     try:
         parts = structure.flatten_up_to(base)
     except ValueError as error:
@@ -124,8 +124,7 @@ def _widened(join: _Join) -> _Join:
 
 
 def _promoted(old: jax.Array, new: jax.Array) -> jax.Array:
-    is_key = jax.dtypes.issubdtype(new.dtype, jax.dtypes.prng_key)  # Keys have no astype.
-    return new if is_key else new.astype(jnp.result_type(old, new))
+    return new if is_key(new) else new.astype(jnp.result_type(old, new))  # Keys have no astype.
 
 
 def _combined(fn: _Join, base: Stream, y: Stream) -> Stream:
@@ -140,7 +139,7 @@ def _combined(fn: _Join, base: Stream, y: Stream) -> Stream:
     return jax.tree.map(combine, y, base, is_leaf=_is_none)
 
 
-def same(y: PyTree, x: Stream) -> Stream:
+def same(y: Stream, x: Stream) -> Stream:
     """A layer's output `y`, with the dtypes of its input, as the next layer needs."""
     structures = [jax.tree.structure(stream) for stream in (y, x)]
     if len(set(structures)) > 1:

@@ -13,24 +13,26 @@ import jax
 from flax.core import lift
 from flax.linen.transforms import lift_direct_transform
 
-from jaxreg._core.types import Fn, PyTree
+from jaxreg._core.types import BranchState, Fn, PyTree, WithState
 
 # pure(variables, rngs, method) -> (method(module), all the variables after that call)
-Pure = Callable[[PyTree, PyTree, Fn], tuple[PyTree, PyTree]]
+Pure = Callable[[BranchState, PyTree, Fn], WithState]
 _Out = TypeVar("_Out")
 
 
-def lifted(run: Callable[[Pure, PyTree, PyTree], tuple[_Out, PyTree]], module: nn.Module) -> _Out:
+def lifted(
+    run: Callable[[Pure, BranchState, PyTree], tuple[_Out, BranchState]], module: nn.Module
+) -> _Out:
     """Calls `run(pure, variables, rngs) -> (out, variables)`, and stores those in `module`.
 
     A method takes its arguments in a closure, since Linen would rebind any module among them.
     """
 
     def transform(scoped: Fn, scopes: PyTree) -> _Out:
-        def inner(make_scopes: Fn, changed: Fn, variables: PyTree, rngs: PyTree) -> PyTree:
+        def inner(make_scopes: Fn, changed: Fn, variables: BranchState, rngs: PyTree) -> PyTree:
             counters = [_snapshot(scope.rng_counters) for scope in jax.tree.leaves(scopes)]
 
-            def pure(variables: PyTree, rngs: PyTree, method: Fn) -> tuple[PyTree, PyTree]:
+            def pure(variables: BranchState, rngs: PyTree, method: Fn) -> WithState:
                 # Row skipping traces once for each capacity. Each must draw the same keys.
                 for snapshot in counters:
                     _restore(snapshot)

@@ -4,7 +4,6 @@ JAX exports no effect classes, so they are told apart by name. tests/jax_/test_e
 """
 
 import functools
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jax.extend.core.primitives import custom_vjp_call_p
 from jax.interpreters import partial_eval as pe
 
 from jaxreg._jax.rewriting import rebound
+from jaxreg._jax.tracing import equations
 
 _REF_WRITES = {"WriteEffect", "AccumEffect"}
 _UNREPEATABLE = _REF_WRITES | {"ReadEffect", "IOEffect", "OrderedIOEffect"}
@@ -33,16 +33,9 @@ def is_repeatable(jaxpr: core.ClosedJaxpr) -> bool:
 
 def returns_state_as_gradient(jaxpr: core.ClosedJaxpr) -> bool:
     """Whether it is FP8 code whose backward pass returns new scales, as Flax's does."""
-    eqns = list(_equations(jaxpr.jaxpr))
+    eqns = list(equations(jaxpr.jaxpr))
     rules = [eqn for eqn in eqns if eqn.primitive is custom_vjp_call_p]
     return bool(rules) and any(map(_makes_float8, eqns)) and any(map(_ignores_cotangent, rules))
-
-
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 def _makes_float8(eqn: core.JaxprEqn) -> bool:

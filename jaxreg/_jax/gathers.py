@@ -1,7 +1,12 @@
-"""Gathers rows so that the gradient is a gather too.
+"""Gathers whose gradients are cheap.
 
 JAX transposes a gather into a scatter-add, which XLA:CPU runs on one thread and fuses with
 nothing. When no row is taken twice, gathering by the inverse index gives the same result.
+
+In a loop, the gradient of `stack[i]` is as large as the whole stack, and is added up in every
+step. That of a gather before the loop is cheap, but the gather copies the stack. `with_tangent_of`
+takes the cheap half of each. A `custom_jvp` cannot do this: JAX 0.10 drops its rule when it
+differentiates a checkpointed scan, and second derivatives then come out wrong.
 """
 
 from typing import Any
@@ -10,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, mlir
 
 from jaxreg._jax import backend
 from jaxreg._jax.tracing import varying_alike
 
 _take_p = core.Primitive("jaxreg_take_rows")
+_twin_p = core.Primitive("jaxreg_with_tangent_of")
 
 
 def take_rows(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
@@ -56,3 +62,23 @@ _take_p.def_abstract_eval(lambda x, index, inverse: x.update(shape=(*index.shape
 ad.defjvp(_take_p, lambda tangent, x, *indices: _take_p.bind(tangent, *indices), None, None)
 ad.primitive_transposes[_take_p] = _transpose
 batching.primitive_batchers[_take_p] = _batch
+
+
+def with_tangent_of(value: jax.Array, twin: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `twin`, which equals it but need never be computed."""
+    return _twin_p.bind(value, twin)
+
+
+def _first(value: Any, twin: Any) -> Any:
+    return value
+
+
+def _batch_twins(args: Any, axes: Any) -> tuple[jax.Array, int]:
+    return with_tangent_of(*jax.vmap(lambda *both: both, in_axes=tuple(axes))(*args)), 0
+
+
+_twin_p.def_impl(_first)
+_twin_p.def_abstract_eval(_first)
+ad.primitive_jvps[_twin_p] = lambda primals, tangents: (with_tangent_of(*primals), tangents[1])
+batching.primitive_batchers[_twin_p] = _batch_twins
+mlir.register_lowering(_twin_p, mlir.lower_fun(_first, multiple_results=False))

@@ -1,7 +1,7 @@
 """Tracing a closure once, and reading the types of what it returns."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -51,6 +51,26 @@ def trace(fn: Callable[[], object], name: str = _BRANCH) -> Traced:
 
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def holds_tracer(tree: object) -> bool:
+    return any(map(is_traced, jax.tree.leaves(tree)))
+
+
+def is_key(value: object) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def equations(jaxpr: core.Jaxpr, seen: set[int] | None = None) -> Iterator[core.JaxprEqn]:
+    """Those of `jaxpr`, and once each those of the jaxprs inside it."""
+    seen = set() if seen is None else seen
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from equations(inner, seen)
 
 
 def is_staging() -> bool:

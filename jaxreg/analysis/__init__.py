@@ -1,6 +1,6 @@
 """What gates do to a model, whether they help, and whether a compiled program really skips."""
 
-from jaxreg._depth.model import FoundResidual
+from jaxreg._depth.model import FoundResidual, find_residuals
 from jaxreg.analysis._compare import compare
 from jaxreg.analysis._comparison import Comparison
 from jaxreg.analysis._ensembles import (
@@ -10,7 +10,6 @@ from jaxreg.analysis._ensembles import (
     expectation,
     monte_carlo,
 )
-from jaxreg.analysis._residuals import find_residuals
 from jaxreg.analysis._skip_report import SkipReport, skip_report
 
 __all__ = [

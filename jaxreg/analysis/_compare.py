@@ -15,7 +15,7 @@ from typing import TypeVar
 from jax.typing import ArrayLike
 
 from jaxreg._core import checks
-from jaxreg._core.files import write_json
+from jaxreg._core.files import read_object, write_json
 from jaxreg.analysis._comparison import Comparison, Result, Scoring, summarise
 
 Scores = tuple[ArrayLike, ArrayLike] | Mapping[str, object]
@@ -205,17 +205,15 @@ class ResultFolder:
         return self.path / "scores" / f"{slug(name)}-seed-{seed}.json"
 
     def _read(self, name: str, path: Path) -> Result:
-        try:
-            record = json.loads(path.read_bytes())
-            was, result = record["variant"], dict(record["result"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged. Delete it, and its run is repeated.") from error
-        if was != self.values[name]:
-            raise ValueError(
-                f"variants[{name!r}] is {self.values[name]}, but was {was} for {path}. "
-                "Give it a new name, or change out."
-            )
-        return result
+        match read_object(path):
+            case {"variant": was, "result": dict(result)} if was == self.values[name]:
+                return result
+            case {"variant": was, "result": dict()}:
+                raise ValueError(
+                    f"variants[{name!r}] is {self.values[name]}, but was {was} for {path}. "
+                    "Give it a new name, or change out."
+                )
+        raise ValueError(f"{path} is damaged. Delete it, and its run is repeated.")
 
 
 def _plain(value: object) -> object:

@@ -14,6 +14,7 @@ from jaxreg._core import checks
 from jaxreg._core.checks import StackMode
 from jaxreg._core.types import Host, PyTree, X
 from jaxreg._depth.gates import mean_depth
+from jaxreg._jax.tracing import holds_tracer
 
 MAX_DEPTH = 20
 # Fixed depth is averaged over every order of the layers.
@@ -22,7 +23,7 @@ MAX_FIXED_DEPTH = 8
 
 def _checked(rates: ArrayLike, mode: StackMode) -> np.ndarray:
     checks.choice("mode", mode, StackMode)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(rates)):
+    if holds_tracer(rates):
         raise TypeError("rates is traced, but must be concrete. Close over it, or make it static.")
     rates = np.asarray(rates, np.float64)
     if rates.ndim != 1 or not ((rates >= 0) & (rates <= 1)).all():
@@ -90,9 +91,7 @@ def expectation(
 
     Args:
       fn: A jittable function from `L` Booleans, True for kept, to a pytree of arrays.
-      rates: The drop rate of each of the `L` blocks. They must be concrete.
-      mode: `"fixed-depth"` for the gates of `sample_layers`. In any other mode, the gates that an
-        example meets are independent.
+      rates, mode: As in `enumerate_gates`.
 
     Returns:
       The mean, with the structure of `fn`'s result, in at least float32.
@@ -140,9 +139,7 @@ def depth_distribution(rates: ArrayLike, *, mode: StackMode = "batch") -> np.nda
     depth it lies on the two whole numbers around `sum(1 - rates)`.
 
     Args:
-      rates: The drop rate of each of the `L` blocks. They must be concrete.
-      mode: `"fixed-depth"` for the gates of `sample_layers`. In any other mode, the gates that an
-        example meets are independent.
+      rates, mode: As in `enumerate_gates`.
 
     Returns:
       The probabilities that exactly `0, 1, ..., L` blocks are kept, in float64.

@@ -9,6 +9,7 @@ from jax.extend import core
 
 from jaxreg._depth.finder import masked_sums
 from jaxreg._jax.marks import Mark, nothing_dropped, read_marks
+from jaxreg._jax.tracing import equations
 from jaxreg.analysis._hlo import Operation, heavy_operations
 
 # The mark that each way of masking leaves in the jaxpr, and what to do about it.
@@ -223,7 +224,7 @@ def _is_array(leaf: object) -> bool:
 
 
 def _gate_reasons(jaxpr: core.ClosedJaxpr, operations: Sequence[Operation]) -> list[str]:
-    eqns = list(_equations(jaxpr.jaxpr, set()))
+    eqns = list(equations(jaxpr.jaxpr))
     scopes = dict.fromkeys((str(eqn.source_info.name_stack), eqn.primitive.name) for eqn in eqns)
     marks = [mark for scope in dict.fromkeys(s for s, _ in scopes) for mark in read_marks(scope)]
     reasons = [_MASKED[mark.kind] for mark in marks if mark.kind in _MASKED]
@@ -245,15 +246,6 @@ def _gate_reasons(jaxpr: core.ClosedJaxpr, operations: Sequence[Operation]) -> l
     if not (reasons or subsets or stacks or any(op.is_conditional for op in operations)):
         reasons.append(_NOTHING)
     return list(dict.fromkeys(reasons))
-
-
-def _equations(jaxpr: core.Jaxpr, seen: set[int]) -> Iterator[core.JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                yield from _equations(inner, seen)
 
 
 def _means(marks: Sequence[Mark], kind: str, *names: str) -> list[float]:

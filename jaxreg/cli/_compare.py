@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import math
 import re
 import shlex
@@ -16,6 +15,7 @@ import tyro
 from rich.console import Console
 
 from jaxreg._core import checks
+from jaxreg._core.files import read_object
 from jaxreg.analysis import Comparison, compare
 from jaxreg.analysis._compare import ResultFolder, slug
 from jaxreg.analysis._comparison import Interval, Result
@@ -158,13 +158,8 @@ def _finished(run: Run) -> Result | None:
     numbers = f"val_{run.metric.name}", f"test_{run.metric.name}", "gap", "seconds"
     files = [run.folder / "summary.json", run.folder / "diverged.json"] if run.folder else []
     for path in filter(Path.exists, files):
-        try:
-            result = json.loads(path.read_bytes())
-        except ValueError:
-            result = None
-        if isinstance(result, dict) and (
-            "diverged" in result or all(isinstance(result.get(name), float) for name in numbers)
-        ):
+        result = read_object(path) or {}
+        if "diverged" in result or all(isinstance(result.get(name), float) for name in numbers):
             return result
         warnings.warn(f"{path} is damaged. Its run is resumed.", stacklevel=1)
     return None

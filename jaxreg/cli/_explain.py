@@ -13,8 +13,8 @@ import numpy as np
 from rich.console import Console
 
 import jaxreg
+from jaxreg import Scaling, Schedule, StackMode
 from jaxreg._core import checks
-from jaxreg._core.checks import Scaling, Schedule, StackMode
 from jaxreg._depth import rows as row_skipping
 from jaxreg._depth.gates import mean_depth
 from jaxreg._depth.scans import rows_computed

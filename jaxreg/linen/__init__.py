@@ -1,11 +1,9 @@
 """Flax Linen modules. The norms and `Dropout` are drop-in subclasses of Flax's."""
 
-from jaxreg.linen._dropout import Dropout
-from jaxreg.linen._gate_residuals import gate_residuals
 from jaxreg.linen._gates import DropPath, LayerDrop, Residual
-from jaxreg.linen._in_place import layer_drop, residual
+from jaxreg.linen._in_place import gate_residuals, layer_drop, residual
 from jaxreg.linen._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from jaxreg.linen._regularisers import DropBlock, DropTokens, LayerScale
+from jaxreg.linen._regularisers import DropBlock, Dropout, DropTokens, LayerScale
 from jaxreg.linen._stack import LayerStack
 
 __all__ = [

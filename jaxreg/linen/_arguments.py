@@ -5,13 +5,18 @@ import jax
 from flax.core import FrozenDict, unfreeze
 
 from jaxreg._core import checks
-from jaxreg._core.types import PyTree
+from jaxreg._core.types import Key, PyTree
 from jaxreg._depth.gating import Gating
 
 
 def resolve_flag(module: nn.Module, name: str, given: bool | None) -> bool:
     """Linen's rule: a flag is given to the constructor or to the call, and not to both."""
     return checks.flag(name, nn.merge_param(name, getattr(module, name), given))
+
+
+def key_for(module: nn.Module, given: Key, *, draws: bool) -> Key:
+    """A stream moves on only for a call that draws, and that brings no key."""
+    return module.make_rng(module.rng_collection) if draws and given is None else given
 
 
 def gating_of(module: nn.Module, deterministic: bool | None) -> Gating:
@@ -22,7 +27,7 @@ def gating_of(module: nn.Module, deterministic: bool | None) -> Gating:
 
     flag = resolve_flag(module, "deterministic", deterministic)
     return Gating.of(
-        module, deterministic=flag, in_axes=thawed("in_axes"), aux_axes=thawed("aux_axes")
+        vars(module), deterministic=flag, in_axes=thawed("in_axes"), aux_axes=thawed("aux_axes")
     )
 
 

@@ -13,7 +13,7 @@ from jaxreg._depth.residual import drop_path
 from jaxreg._depth.rows import by_name
 from jaxreg._flax.signatures import check_named_axes, named_by
 from jaxreg._jax.remat import Remat
-from jaxreg.linen._arguments import gating_of, offered_flag, resolve_flag
+from jaxreg.linen._arguments import gating_of, key_for, offered_flag, resolve_flag
 from jaxreg.linen._in_place import run
 
 
@@ -85,8 +85,7 @@ class _Wrapper(nn.Module, Generic[HasAux]):
         gating, inner = gating_of(self, deterministic), getattr(self, self._inner)
         check_named_axes([inner], self.in_axes)
         kwargs |= named_by(inner, len(args), deterministic=offered_flag(inner, gating))
-        if gate_key is None and gate is None and not gating.deterministic:
-            gate_key = self.make_rng(self.rng_collection)
+        key = key_for(self, gate_key, draws=gate is None and not gating.deterministic)
 
         def call(own: nn.Module, /, *args: object, **kwargs: object) -> PyTree:
             return getattr(own, self._inner)(*args, **kwargs)
@@ -94,17 +93,7 @@ class _Wrapper(nn.Module, Generic[HasAux]):
         rate = self.rate if rate is None else rate
         shortcut, whole = getattr(self, "shortcut", None), self._inner == "layer"
         return run(
-            gate_key,
-            call,
-            self,
-            x,
-            args,
-            kwargs,
-            gating,
-            rate,
-            gate,
-            shortcut=shortcut,
-            whole=whole,
+            key, call, self, x, args, kwargs, gating, rate, gate, shortcut=shortcut, whole=whole
         )
 
 
@@ -127,9 +116,6 @@ class Residual(_Wrapper[HasAux]):
       >>> variables = block.init(jax.random.key(0), x)
       >>> block.apply(variables, x, gate=False).tolist()
       [[1.0, 1.0]]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
     branch: Fn
@@ -154,10 +140,6 @@ class LayerDrop(_Wrapper[HasAux]):
       >>> variables = block.init(jax.random.key(0), x)
       >>> block.apply(variables, x, gate=False).tolist()
       [[1.0, 1.0]]
-
-    References:
-      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
-      https://arxiv.org/abs/1909.11556
     """
 
     layer: Fn
@@ -177,9 +159,6 @@ class DropPath(nn.Module):
       >>> layer = jaxreg.linen.DropPath(0.25, mode="row", deterministic=False)
       >>> layer.apply({}, jnp.full(2, 3.0), gate=jnp.array([True, False])).tolist()
       [4.0, 0.0]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
     rate: RateLike
@@ -205,10 +184,8 @@ class DropPath(nn.Module):
           `x`, scaled where it is kept and zero where it is dropped.
         """
         deterministic = resolve_flag(self, "deterministic", deterministic)
-        if gate_key is None and gate is None and not deterministic:
-            gate_key = self.make_rng(self.rng_collection)
         return drop_path(
-            gate_key,
+            key_for(self, gate_key, draws=gate is None and not deterministic),
             x,
             rate=self.rate if rate is None else rate,
             mode=self.mode,

@@ -1,4 +1,4 @@
-"""Gating part of a Linen module, with its variables carried through the gate."""
+"""Gates for a Linen module that already exists, with its variables carried through them."""
 
 import dataclasses
 from typing import Literal, Unpack, overload
@@ -6,10 +6,11 @@ from typing import Literal, Unpack, overload
 import flax.linen as nn
 from jax.typing import ArrayLike
 
-from jaxreg._core.checks import AxisName, Execution, Mode, Scaling
+from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
 from jaxreg._core.types import (
     Args,
     Aux,
+    BranchState,
     Fn,
     FnWithAux,
     Host,
@@ -18,12 +19,14 @@ from jaxreg._core.types import (
     PyTree,
     Shortcut,
     Stream,
+    WithState,
     X,
 )
 from jaxreg._depth import streams
 from jaxreg._depth.arms import Arms, Block, Inputs
-from jaxreg._depth.gating import Gating, LayerDropKeywords, ResidualKeywords
-from jaxreg._depth.rates import RateLike
+from jaxreg._depth.gate_residuals import ModelGating, Where
+from jaxreg._depth.gating import GatesLike, Gating, LayerDropKeywords, ResidualKeywords
+from jaxreg._depth.rates import RateLike, RatesLike
 from jaxreg._depth.residual import gated
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._jax.remat import Remat
@@ -90,21 +93,8 @@ def residual(
       ...             rate=0.2, mode="batch", deterministic=False)
       >>> list(Block().init(jax.random.key(0), jax.numpy.ones(2))["params"])
       ['Dense_0']
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, shortcut=shortcut)
 
 
@@ -167,23 +157,71 @@ def layer_drop(
       ...             rate=0.2, mode="batch", deterministic=False)
       >>> list(Block().init(jax.random.key(0), jax.numpy.ones(2))["params"])
       ['Dense_0']
-
-    References:
-      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
-      https://arxiv.org/abs/1909.11556
     """
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, whole=True)
+
+
+def gate_residuals(
+    key: Key,
+    fn: Fn,
+    module: nn.Module,
+    x: Stream,
+    *args: object,
+    rate: RatesLike,
+    mode: Mode,
+    deterministic: bool,
+    schedule: Schedule = "timm",
+    scaling: Scaling = "inverted",
+    execution: Execution = "auto",
+    where: Where = None,
+    gates: GatesLike | None = None,
+    axis_name: AxisName = None,
+    remat: Remat = "auto",
+) -> PyTree:
+    """`fn(module, x, *args)`, with each `h + branch(h)` inside it run as `h + gate * branch(h)`.
+
+    It is `jaxreg.gate_residuals` with the module's variables as the state. What a branch changes,
+    such as batch statistics, changes only if that branch is kept. Call it inside a module's method,
+    or in a function that you pass to `apply` as its `method`. `init` runs the model ungated.
+
+    Args:
+      fn: The forward pass. It must use only the module that it receives.
+      module: A bound Linen module.
+
+    Returns:
+      What `fn` returns.
+
+    Example:
+      >>> import flax.linen as nn, jax, jaxreg.linen
+      >>> def forward(dense, x):
+      ...     return jaxreg.linen.gate_residuals(None, lambda m, x: x + m(x), dense, x,
+      ...         gates=[False], rate=0.2, mode="batch", deterministic=False)
+      >>> x = jax.numpy.ones(2)
+      >>> nn.Dense(2).apply(nn.Dense(2).init(jax.random.key(0), x), x, method=forward).tolist()
+      [1.0, 1.0]
+    """
+    gating = ModelGating.of(locals())
+    _check_bound(module)
+    if gating.changes_nothing or module.is_initializing():
+        return fn(module, x, *args)
+
+    def carry(pure: Pure, variables: BranchState, rngs: PyTree) -> PyTree:
+        def call(x: Stream, variables: BranchState) -> PyTree:
+            return pure(variables, rngs, lambda own: fn(own, x, *args))
+
+        return gating(call, x, variables)
+
+    return lifted(carry, module)
+
+
+def _check_bound(module: nn.Module) -> None:
+    if not isinstance(module, nn.Module) or module.scope is None:
+        raise TypeError(
+            f"module is a {type(module).__name__}, but must be a bound Linen module. "
+            "Call this inside a module's method, and pass self or a submodule. Outside one, give "
+            "the module's apply to the function of the same name in jaxreg."
+        )
 
 
 def run(
@@ -201,16 +239,12 @@ def run(
     whole: bool = False,
 ) -> PyTree:
     """Gates `fn(module, x, *args, **kwargs)`, and carries the variables of `module`."""
-    if not isinstance(module, nn.Module) or module.scope is None:
-        raise TypeError(
-            f"module is a {type(module).__name__}, but must be a bound Linen module. "
-            "Call this inside a module's method, and pass self or a submodule."
-        )
+    _check_bound(module)
     # The shortcut may create or change variables, so it runs before they are read.
     shortcut = shortcut(x) if callable(shortcut) else shortcut
 
-    def carry(pure: Pure, variables: PyTree, rngs: PyTree) -> tuple[PyTree, PyTree]:
-        def branch(variables: PyTree, /, *args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
+    def carry(pure: Pure, variables: BranchState, rngs: PyTree) -> WithState:
+        def branch(variables: BranchState, /, *args: object, **kwargs: object) -> WithState:
             return pure(variables, rngs, lambda own: fn(own, *args, **kwargs))
 
         block = Block.of(branch, Inputs(variables, args, kwargs), shortcut, whole=whole)

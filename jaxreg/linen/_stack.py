@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Scaling, StackMode
-from jaxreg._core.types import HasAux, Host, PyTree, Stream, X
+from jaxreg._core.types import BranchState, HasAux, Host, PyTree, Stream, WithState, X
 from jaxreg._depth.gating import GatesLike
 from jaxreg._depth.rates import RatesLike, checked_rates
 from jaxreg._depth.rows import by_name
@@ -46,12 +46,6 @@ class LayerStack(nn.Module, Generic[HasAux]):
       >>> variables = stack.init(jax.random.key(0), np.ones((1, 4)), deterministic=True)
       >>> variables["params"]["layer"]["kernel"].shape
       (3, 4, 4)
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
-
-      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
-      https://arxiv.org/abs/1909.11556
     """
 
     layer: nn.Module
@@ -132,16 +126,8 @@ class LayerStack(nn.Module, Generic[HasAux]):
           The output, or a tuple of it and the `aux`, gates and streams that were asked for.
         """
         gating, length = gating_of(self, deterministic), self._length()
-        stack = Stack(
-            gating=gating,
-            rates=self.rates if rates is None else rates,
-            depth=length,
-            gates=gates,
-            layers=layers,
-            per_layer=per_layer,
-            return_gates=return_gates,
-            return_streams=return_streams,
-        )
+        rates = self.rates if rates is None else rates
+        stack = Stack.of(locals(), gating=gating, depth=length)
         if self.is_initializing():
             # Parameters made behind a gate would come back as zeros wherever it is off.
             inference = dataclasses.replace(gating, deterministic=True)
@@ -149,7 +135,7 @@ class LayerStack(nn.Module, Generic[HasAux]):
         key = self.make_rng(self.rng_collection) if stack.needs_key else None
         axis = {nn.PARTITION_NAME: self.partition_name}
 
-        def carry(pure: Pure, variables: PyTree, rngs: PyTree) -> tuple[PyTree, PyTree]:
+        def carry(pure: Pure, variables: BranchState, rngs: PyTree) -> WithState:
             def block(
                 index: int, own: PyTree, x: Stream, /, *args: object, **kwargs: object
             ) -> PyTree:

@@ -5,10 +5,16 @@ import functools
 import jax
 from flax import nnx
 
-from jaxreg import Execution, Scaling, Schedule, StackMode
-from jaxreg._core import checks
-from jaxreg._core.checks import AxisName, Remat
-from jaxreg.models._network import DType, GatedNetwork, Norm, add, make_last_linear, make_norm
+from jaxreg import AxisName, Execution, Remat, Scaling, Schedule, StackMode
+from jaxreg.models._network import (
+    DType,
+    GatedNetwork,
+    Norm,
+    add,
+    check_sizes,
+    make_last_linear,
+    make_norm,
+)
 from jaxreg.nnx import Dropout
 
 
@@ -69,6 +75,7 @@ class ResidualMLP(GatedNetwork):
         remat: Remat = "auto",
         rngs: nnx.Rngs,
     ) -> None:
+        check_sizes(width=width)
         super().__init__(
             depth,
             rngs=rngs,
@@ -80,7 +87,7 @@ class ResidualMLP(GatedNetwork):
             axis_name=axis_name,
             remat=remat,
         )
-        self.embed = nnx.Linear(in_features, checks.count("width", width), dtype=dtype, rngs=rngs)
+        self.embed = nnx.Linear(in_features, width, dtype=dtype, rngs=rngs)
         block = functools.partial(FeedForward, width, norm, dropout, zero_init, dtype)
         self.stack = self._stack(block, range(depth), rngs)
         self.norm = make_norm(norm, width, dtype, rngs)

@@ -1,7 +1,7 @@
 """What the reference networks share: one set of gates, and scanned stacks of blocks."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,26 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxreg
-from jaxreg import Execution, Scaling, Schedule, StackMode, StagedRate
-from jaxreg._core import checks
-from jaxreg._core.checks import AxisName, Remat
-from jaxreg._core.types import PyTree
+from jaxreg import AxisName, Execution, Remat, Scaling, Schedule, StackMode, StagedRate
 from jaxreg.nnx import BatchNorm, LayerNorm, LayerStack
 
 Norm = Literal["batch", "layer", "none"]
 DType = DTypeLike | None
+Rate = ArrayLike | StagedRate
 Rates = np.ndarray | jax.Array | StagedRate
 
 
+def check_sizes(**sizes: object) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int | np.integer):
+            raise TypeError(f"{name}={size!r} is not a static integer. Pass a Python int.")
+        if size < 1:
+            raise ValueError(f"{name}={size} is too small. Pass at least 1.")
+
+
 def make_norm(norm: Norm, features: int, dtype: DType, rngs: nnx.Rngs) -> Callable[..., jax.Array]:
-    checks.choice("norm", norm, Norm)
+    if norm not in get_args(Norm):
+        raise ValueError(f"norm={norm!r} is not known. Use one of {get_args(Norm)}.")
     if norm == "batch":
         return BatchNorm(features, momentum=0.9, dtype=dtype, rngs=rngs)
     return LayerNorm(features, dtype=dtype, rngs=rngs) if norm == "layer" else nnx.identity
@@ -38,7 +45,7 @@ def make_last_linear(
 
 def add(x: jax.Array, scale: jax.Array, branch: jax.Array) -> jax.Array:
     """`x + scale * branch` in at least float32: bfloat16 would round 1/0.9 with a bias."""
-    wide = checks.at_least_float32(x.dtype)
+    wide = x.dtype if x.dtype.itemsize > 4 else np.dtype(np.float32)
     return (x.astype(wide) + scale * branch.astype(wide)).astype(x.dtype)
 
 
@@ -93,9 +100,11 @@ class GatedNetwork(nnx.Module):
         remat: Remat = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        self.length = checks.count("depth", depth)
+        check_sizes(depth=depth)
+        self.length = int(depth)
         self.schedule = schedule
-        self.rates = tuple(self._rates_at(rate).repeat(len(self._pattern or [None])).tolist())
+        rates = np.asarray(self._rates_at(rate))
+        self.rates = tuple(rates.repeat(len(self._pattern or [None])).tolist())
         self.mode = mode
         self.scaling = scaling
         self.execution = execution
@@ -117,7 +126,7 @@ class GatedNetwork(nnx.Module):
         self,
         x: ArrayLike,
         *,
-        rate: ArrayLike | StagedRate | None = None,
+        rate: Rate | None = None,
         gates: ArrayLike | None = None,
         layers: Sequence[int] | None = None,
     ) -> jax.Array:
@@ -139,7 +148,7 @@ class GatedNetwork(nnx.Module):
         self,
         x: ArrayLike,
         *,
-        rate: ArrayLike | StagedRate | None = None,
+        rate: Rate | None = None,
         gates: ArrayLike | None = None,
         layers: Sequence[int] | None = None,
     ) -> tuple[jax.Array, jax.Array]:
@@ -158,9 +167,12 @@ class GatedNetwork(nnx.Module):
             raise ValueError(
                 f"gates has shape {gates.shape}. Pass {len(self.rates)}, one a branch."
             )
-        chosen = (
-            None if layers is None else checks.increasing_indices("layers", layers, self.length)
-        )
+        chosen = None if layers is None else [i for i in range(self.length) if i in layers]
+        if layers is not None and chosen != list(layers):
+            raise ValueError(
+                f"layers={layers!r} does not fit a network of {self.length}. "
+                f"Pass increasing indices from 0 to {self.length - 1}."
+            )
         key = self.rngs() if gates is None and not self.deterministic else None
 
         x, start, active = self._embed(jnp.asarray(x)), 0, jnp.float32(0)
@@ -176,18 +188,18 @@ class GatedNetwork(nnx.Module):
             start, active = stop, active + kept.mean(dtype=jnp.float32) * len(kept)
         return self._logits(x).astype(jnp.float32), active
 
-    def _rates_at(self, rate: PyTree) -> PyTree:
+    def _rates_at(self, rate: Rate) -> Rates:
         """The rate of each layer."""
         return jaxreg.drop_rates(self.length, rate, schedule=self.schedule)
 
-    def _follow_rate(self, rate: ArrayLike | StagedRate) -> None:
+    def _follow_rate(self, rate: Rate) -> None:
         """What `with_rate` does to the view of a network."""
         rates = self._rates_at(rate)
         self._followed = None if isinstance(rates, np.ndarray) else lambda: rates
-        if self._followed is None:
+        if isinstance(rates, np.ndarray):
             self.rates = tuple(rates.repeat(len(self.rates) // self.length).tolist())
 
-    def _options(self) -> dict[str, PyTree]:
+    def _options(self) -> dict[str, Any]:
         names = ("mode", "scaling", "execution", "axis_name", "remat", "deterministic")
         return {name: getattr(self, name) for name in names}
 
@@ -203,8 +215,9 @@ class GatedNetwork(nnx.Module):
         rates = self.rates[:: len(self.rates) // self.length][layers.start : layers.stop]
         return LayerStack(blocks, rates=rates, pattern=self._pattern, **self._options())
 
-    def _run(self, part: PyTree, x: jax.Array, call: Call) -> tuple[jax.Array, jax.Array]:
+    def _run(self, part: nnx.Module, x: jax.Array, call: Call) -> tuple[jax.Array, jax.Array]:
         """The output of a part, and the gates of its branches."""
+        assert isinstance(part, LayerStack)
         options = self._options()
         if call.gates is not None and self.mode == "fixed-depth":
             options["mode"] = "batch"  # Chosen gates may differ between examples.

@@ -7,12 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxreg import Execution, Scaling, Schedule, StackMode, sample_gate
-from jaxreg._core import checks
-from jaxreg._core.checks import AxisName, Remat
-from jaxreg._core.types import PyTree
-from jaxreg.models._network import Call, DType, GatedNetwork, Norm, add, make_norm
-from jaxreg.nnx import Dropout, LayerStack, residual
+from jaxreg import AxisName, Execution, Remat, Scaling, Schedule, StackMode, sample_gate
+from jaxreg.models._network import (
+    Call,
+    DType,
+    GatedNetwork,
+    Norm,
+    Rate,
+    Rates,
+    add,
+    check_sizes,
+    make_norm,
+)
+from jaxreg.nnx import Dropout, residual
 
 
 class _ConvNorm(nnx.Module):
@@ -135,7 +142,8 @@ class ResNet(GatedNetwork):
         remat: Remat = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        n, remainder = divmod(checks.count("depth", depth) - 2, 6)
+        check_sizes(depth=depth, width=width)
+        n, remainder = divmod(depth - 2, 6)
         if remainder or n < 1:
             raise ValueError(f"depth={depth} is not 6n+2. Use 8, 14, 20, 32, 56, 110 or the like.")
         self.drop_downsampling = drop_downsampling
@@ -150,7 +158,7 @@ class ResNet(GatedNetwork):
             axis_name=axis_name,
             remat=remat,
         )
-        self.stem = _ConvNorm(in_channels, checks.count("width", width), 1, norm, dtype, rngs)
+        self.stem = _ConvNorm(in_channels, width, 1, norm, dtype, rngs)
         # (width, stride, blocks). A block that downsamples has shapes of its own.
         plan = [(width, 1, range(n))]
         for wider, start in ((2 * width, n), (4 * width, 2 * n)):
@@ -165,7 +173,7 @@ class ResNet(GatedNetwork):
         )
         self.head = nnx.Linear(4 * width, num_classes, rngs=rngs)
 
-    def _rates_at(self, rate: PyTree) -> PyTree:
+    def _rates_at(self, rate: Rate) -> Rates:
         downsamples = np.isin(range(self.length), (self.length // 3, 2 * self.length // 3))
         return super()._rates_at(rate) * np.where(downsamples, float(self.drop_downsampling), 1.0)
 
@@ -179,8 +187,8 @@ class ResNet(GatedNetwork):
     def _parts(self) -> list[nnx.Module]:
         return list(self.stacks)
 
-    def _run(self, part: PyTree, x: jax.Array, call: Call) -> tuple[jax.Array, jax.Array]:
-        if isinstance(part, LayerStack):
+    def _run(self, part: nnx.Module, x: jax.Array, call: Call) -> tuple[jax.Array, jax.Array]:
+        if not isinstance(part, _Block):
             return super()._run(part, x, call)
         # A rate of 0 that is static needs no conditional.
         options = self._options()

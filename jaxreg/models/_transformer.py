@@ -8,11 +8,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxreg import Execution, Scaling, Schedule, StackMode
-from jaxreg._core import checks
-from jaxreg._core.checks import AxisName, Remat
+from jaxreg import AxisName, Execution, Remat, Scaling, Schedule, StackMode
 from jaxreg.models._mlp import FeedForward
-from jaxreg.models._network import DType, GatedNetwork, Norm, add, make_last_linear, make_norm
+from jaxreg.models._network import (
+    DType,
+    GatedNetwork,
+    Norm,
+    add,
+    check_sizes,
+    make_last_linear,
+    make_norm,
+)
 from jaxreg.nnx import Dropout
 
 
@@ -113,7 +119,8 @@ class Transformer(GatedNetwork):
         remat: Remat = "auto",
         rngs: nnx.Rngs,
     ) -> None:
-        if checks.count("width", width) % checks.count("heads", heads):
+        check_sizes(width=width, heads=heads, patch=patch)
+        if width % heads:
             raise ValueError(f"width={width} does not split into {heads} heads. Use a multiple.")
         super().__init__(
             depth,
@@ -127,7 +134,7 @@ class Transformer(GatedNetwork):
             remat=remat,
         )
         *extent, features = input_shape
-        window = (checks.count("patch", patch),) * len(extent)
+        window = (patch,) * len(extent)
         self.embed = nnx.Conv(features, width, window, window, dtype=dtype, rngs=rngs)
         tokens = math.prod(math.ceil(size / patch) for size in extent)
         self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), (1, tokens, width)))

@@ -1,12 +1,10 @@
 """Flax NNX modules. The norms and `Dropout` are drop-in subclasses of Flax's."""
 
-from jaxreg.nnx._dropout import Dropout
-from jaxreg.nnx._gate_residuals import gate_residuals
 from jaxreg.nnx._gated import with_rate
 from jaxreg.nnx._gates import DropPath, LayerDrop, Residual
-from jaxreg.nnx._in_place import layer_drop, residual
+from jaxreg.nnx._in_place import gate_residuals, layer_drop, residual
 from jaxreg.nnx._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from jaxreg.nnx._regularisers import DropBlock, DropTokens, LayerScale
+from jaxreg.nnx._regularisers import DropBlock, Dropout, DropTokens, LayerScale
 from jaxreg.nnx._stack import LayerStack
 
 __all__ = [

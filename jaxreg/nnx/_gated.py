@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxreg._jax.tracing import is_traced
 from jaxreg.nnx._arguments import Rngs, Stochastic, resolve_flag
 
 Model = TypeVar("Model", bound=nnx.Module)
+_Stored = Any  # A gate's one rate or a stack's several, concrete, traced or staged.
 
 
 class Gated(Stochastic):
@@ -28,9 +29,9 @@ class Gated(Stochastic):
     _rate_name = "rate"
     # Traced rates wait in this closure. As an attribute they would be state with no layer axis,
     # which a stack around the module could not scan.
-    _rescale: Callable[[PyTree], PyTree] | None = None
+    _rescale: Callable[[_Stored], _Stored] | None = None
 
-    def _current_rates(self) -> PyTree:
+    def _current_rates(self) -> _Stored:
         own = getattr(self, self._rate_name)
         return own if self._rescale is None else self._rescale(own)
 
@@ -83,7 +84,7 @@ class Skipping(Gated):
 
     def _gating(self, deterministic: bool | None) -> Gating:
         return Gating.of(
-            self,
+            vars(self),
             deterministic=resolve_flag(self, "deterministic", deterministic),
             in_axes=getattr(self.in_axes, "axes", self.in_axes),
             aux_axes=getattr(self.aux_axes, "axes", self.aux_axes),
@@ -153,7 +154,7 @@ def with_rate(model: Model, rate: RateLike) -> Model:
     return view
 
 
-def _rescaled(own: PyTree, *, rate: Rate, highest: float | jax.Array) -> PyTree:
+def _rescaled(own: _Stored, *, rate: Rate, highest: float | jax.Array) -> _Stored:
     own = value_of(own)
     xp = jnp if is_traced(own) or is_traced(highest) else np
     share = xp.where(highest > 0, xp.asarray(own) / xp.where(highest > 0, highest, 1), 1.0)

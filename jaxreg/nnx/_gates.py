@@ -35,7 +35,7 @@ def _warn_if_hiding_a_module(*parts: object) -> None:
             )
 
 
-def _stored(rate: RateLike) -> PyTree:
+def _stored(rate: RateLike) -> RateLike:
     # Under nnx.vmap each block of a stack has a rate of its own.
     checked = checked_rate(rate)
     return checked if isinstance(checked, float) else nnx.data(checked)
@@ -129,9 +129,6 @@ class Residual(_Wrapper[HasAux]):
       >>> block = jaxreg.nnx.Residual(dense, rate=0.1, mode="batch", rngs=rngs)
       >>> block(jnp.ones((1, 2)), gate=False).tolist()
       [[1.0, 1.0]]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
     _inner = "branch"
@@ -178,10 +175,6 @@ class LayerDrop(_Wrapper[HasAux]):
       >>> block = jaxreg.nnx.LayerDrop(dense, rate=0.1, mode="batch", rngs=rngs)
       >>> block(jnp.ones((1, 2)), gate=False).tolist()
       [[1.0, 1.0]]
-
-    References:
-      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
-      https://arxiv.org/abs/1909.11556
     """
 
     _inner = "layer"
@@ -221,9 +214,6 @@ class DropPath(Gated):
       >>> layer = jaxreg.nnx.DropPath(0.25, mode="row")
       >>> layer(jnp.full(2, 3.0), gate=jnp.array([True, False])).tolist()
       [4.0, 0.0]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
 
     def __init__(

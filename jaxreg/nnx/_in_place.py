@@ -1,12 +1,13 @@
-"""Gating part of an NNX module, with its state carried through the gate."""
+"""Gates for an NNX module that already exists, with its state carried through them."""
 
+from collections.abc import Callable
 from typing import Literal, Unpack, overload
 
 import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxreg._core.checks import AxisName, Execution, Mode, Scaling
+from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
 from jaxreg._core.types import (
     Args,
     Aux,
@@ -20,9 +21,10 @@ from jaxreg._core.types import (
     Stream,
     X,
 )
-from jaxreg._depth.arms import Block, Inputs
-from jaxreg._depth.gating import Gating, LayerDropKeywords, ResidualKeywords
-from jaxreg._depth.rates import RateLike
+from jaxreg._depth.arms import Block, Branch, Inputs
+from jaxreg._depth.gate_residuals import ModelGating, Where
+from jaxreg._depth.gating import GatesLike, Gating, LayerDropKeywords, ResidualKeywords
+from jaxreg._depth.rates import RateLike, RatesLike
 from jaxreg._depth.residual import gated
 from jaxreg._jax.remat import Remat
 
@@ -84,21 +86,8 @@ def residual(
       >>> jaxreg.nnx.residual(None, lambda m, x: m(x), dense, jnp.ones(2), gate=False,
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, shortcut=shortcut)
 
 
@@ -158,23 +147,58 @@ def layer_drop(
       >>> jaxreg.nnx.layer_drop(None, lambda m, x: x + m(x), dense, jnp.ones(2), gate=False,
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
-
-    References:
-      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
-      https://arxiv.org/abs/1909.11556
     """
-    gating = Gating(
-        mode=mode,
-        deterministic=deterministic,
-        scaling=scaling,
-        execution=execution,
-        has_aux=has_aux,
-        in_axes=in_axes,
-        aux_axes=aux_axes,
-        axis_name=axis_name,
-        remat=remat,
-    )
+    gating = Gating.of(locals())
     return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, whole=True)
+
+
+def gate_residuals(
+    key: Key,
+    fn: Fn,
+    module: object,
+    x: Stream,
+    *args: object,
+    rate: RatesLike,
+    mode: Mode,
+    deterministic: bool,
+    schedule: Schedule = "timm",
+    scaling: Scaling = "inverted",
+    execution: Execution = "auto",
+    where: Where = None,
+    gates: GatesLike | None = None,
+    axis_name: AxisName = None,
+    remat: Remat = "auto",
+) -> PyTree:
+    """`fn(module, x, *args)`, with each `h + branch(h)` inside it run as `h + gate * branch(h)`.
+
+    It is `jaxreg.gate_residuals` with the module's variables as the state. What a branch changes,
+    such as batch statistics, changes in `module` only if that branch is kept.
+
+    Args:
+      fn: The forward pass. It must use only the module that it receives.
+      module: An NNX module, or a pytree of modules and variables.
+      *args: Further arguments for `fn`, which all examples share. They may be stateful, as `Rngs`
+        are.
+
+    Returns:
+      What `fn` returns.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> dense = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+      >>> jaxreg.nnx.gate_residuals(None, lambda m, x: x + m(x), dense, jnp.ones(2), gates=[False],
+      ...     rate=0.2, mode="batch", deterministic=False).tolist()
+      [1.0, 1.0]
+    """
+    gating = ModelGating.of(locals())
+    if gating.changes_nothing:
+        return fn(module, x, *args)
+
+    def gated_model(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
+        return gating(lambda x, state: pure(state, x, *args), x, state)
+
+    return _lifted(gated_model, fn, module, args, {})
 
 
 def run(
@@ -191,9 +215,28 @@ def run(
     shortcut: Shortcut = None,
     whole: bool = False,
 ) -> PyTree:
-    """Gates `fn(module, x, *args, **kwargs)`. Arguments may be stateful too, as `Rngs` are."""
+    """Gates `fn(module, x, *args, **kwargs)`."""
     # The shortcut may share state with the branch, so it runs before that state is read.
     shortcut = shortcut(x) if callable(shortcut) else shortcut
+
+    def carry(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
+        block = Block.of(pure, Inputs(state, args, kwargs), shortcut, whole=whole)
+        return gated(key, block, x, gating, rate, gate)
+
+    return _lifted(carry, fn, module, args, kwargs)
+
+
+def _lifted(
+    carry: Callable[[Branch, nnx.State], tuple[PyTree, nnx.State]],
+    fn: Fn,
+    module: object,
+    args: Args,
+    kwargs: Kwargs,
+) -> PyTree:
+    """Calls `carry(pure, state) -> (out, state)`, and writes back what that changed.
+
+    `pure` is `fn` as a function of the state, which includes that of arguments such as `Rngs`.
+    """
     named = {f"arg{i}": arg for i, arg in enumerate(args)} | {f"={k}": v for k, v in kwargs.items()}
     nodes: dict[str, object]
     nodes = {name: value for name, value in named.items() if isinstance(value, nnx.Pytree)}
@@ -201,7 +244,7 @@ def run(
         nodes["module"] = module
     graphdef, state = nnx.split(nodes)
 
-    def branch(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
+    def pure(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
         own = nnx.merge(graphdef, state, copy=True)
         y = fn(
             own.get("module", module),
@@ -211,8 +254,7 @@ def run(
         )
         return y, nnx.state(own)
 
-    block = Block.of(branch, Inputs(state, args, kwargs), shortcut, whole=whole)
-    out, after = gated(key, block, x, gating, rate, gate)
+    out, after = carry(pure, state)
     nnx.update(nodes, changed(state, after))
     return out
 

@@ -50,12 +50,6 @@ class LayerStack(Skipping, Generic[HasAux]):
       18.0
       >>> float(stack(10.0, deterministic=True, layers=[1]))
       14.0
-
-    References:
-      Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
-
-      Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
-      https://arxiv.org/abs/1909.11556
     """
 
     _rate_name = "rates"
@@ -147,16 +141,8 @@ class LayerStack(Skipping, Generic[HasAux]):
           The output, or a tuple of it and the `aux`, gates and streams that were asked for.
         """
         gating, parts = self._gating(deterministic), blocks_of(self.blocks, self.pattern)
-        stack = Stack(
-            gating=gating,
-            rates=self._current_rates() if rates is None else rates,
-            depth=self.length,
-            gates=gates,
-            layers=layers,
-            per_layer=per_layer,
-            return_gates=return_gates,
-            return_streams=return_streams,
-        )
+        rates = self._current_rates() if rates is None else rates
+        stack = Stack.of(locals(), gating=gating, depth=self.length)
         takes_rngs = any(named_by(part, 0, rngs=rngs) for part in parts)
         for_gates, for_layers = self._shared_out(rngs, inner_takes_it=takes_rngs)
         key = next_key(self, for_gates) if stack.needs_key else None

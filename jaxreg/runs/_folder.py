@@ -17,12 +17,18 @@ from typing import Any, Literal, Self
 
 import filelock
 
-from jaxreg._core.files import write_json, write_text
+from jaxreg._core.files import (
+    Damaged,
+    damaged_name,
+    read_object,
+    url_scheme,
+    write_json,
+    write_text,
+)
 from jaxreg.data._dataset import Table
 from jaxreg.data._reading import flag
 from jaxreg.runs._settings import FORMAT_1_OPTIONS, Settings
-from jaxreg.training import _steps
-from jaxreg.training._steps import Damaged, url_scheme
+from jaxreg.training import Checkpoints
 
 FORMAT = 3
 # Format 2 refused missing values, and stored no conventions.
@@ -31,8 +37,9 @@ _FORMAT_2_TABLE: dict[str, object] = {
     "marked": [],
     "percentages": [],
     "delimiter": ",",
+    "decimal": None,
+    "date_format": None,
 }
-_FORMAT_2_TABLE |= {"decimal": None, "date_format": None}
 # A JSON object: run.json, a summary, or a line of metrics.
 Record = dict[str, Any]
 # These say where the data is and how to read it. The data's fingerprint is compared instead.
@@ -49,13 +56,6 @@ def check_local(folder: str | os.PathLike[str] | None) -> None:
             f"A run folder cannot be a {scheme}:// URL. Use a folder on a local or shared file "
             "system, and copy it to or from the bucket."
         )
-
-
-def _read_json(path: Path) -> object:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise Damaged(f"{path} is damaged: it is not JSON ({error}).") from error
 
 
 @contextlib.contextmanager
@@ -117,9 +117,10 @@ def _read(folder: Path) -> tuple[Record, bool]:
     if not path.is_file():
         raise ValueError(f"{folder} is not a run folder: it has no run.json.")
     try:
-        return _checked(path, _read_json(path)), True
+        return _checked(path, read_object(path)), True
     except Damaged as error:
-        info = _steps.newest_info(folder / "checkpoints")
+        with Checkpoints(folder / "checkpoints", read_only=True) as checkpoints:
+            info = checkpoints.latest_info
         if not isinstance(info, dict) or "description" not in info:
             raise Damaged(f"{error} No checkpoint has a copy of it. Put back your own.") from error
         warnings.warn(f"{error} It is kept, and a checkpoint's copy is used.", stacklevel=1)
@@ -127,7 +128,9 @@ def _read(folder: Path) -> tuple[Record, bool]:
 
 
 def _checked(path: Path, stored: object) -> Record:
-    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+    if not isinstance(stored, dict):
+        raise Damaged(f"{path} is damaged: it is not a JSON object.")
+    if not isinstance(stored.get("format"), int):
         raise Damaged(f"{path} is damaged: it gives no format version.")
     if stored["format"] > FORMAT:
         raise ValueError(
@@ -193,7 +196,7 @@ def claim(folder: Path, description: Record) -> Record:
         )
     if not is_intact:
         # A copy, so that a kill here does not leave the folder without run.json.
-        shutil.copyfile(path, _steps.damaged_name(path))
+        shutil.copyfile(path, damaged_name(path))
         write_json(path, stored)
     return stored
 

@@ -15,8 +15,9 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jaxreg
+from jaxreg._core.keys import reseeded
+from jaxreg._core.placement import place_batch, place_state
 from jaxreg._core.types import PyTree
-from jaxreg._flax.keys import reseeded
 from jaxreg.data import Split
 from jaxreg.data._dataset import Label
 from jaxreg.models import ResidualMLP, ResNet, Transformer
@@ -24,7 +25,6 @@ from jaxreg.runs._linear import LinearFit
 from jaxreg.runs._predictors import Classifier, Predictor, Regressor
 from jaxreg.runs._settings import Resolved, Settings
 from jaxreg.training import TrainState, decay_mask, from_nnx, init_state, make_train_step
-from jaxreg.training._sharding import place_batch, place_state
 
 _BATCH_SIZE = 128
 _SHAPE = ("depth", "width", "norm", "dropout", "zero_init")

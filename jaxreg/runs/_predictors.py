@@ -16,8 +16,8 @@ from jaxreg.models import GatedNetwork
 GAP_EXAMPLES = 1000
 
 
-class Statistic(nnx.Variable):
-    """A statistic of the training split."""
+class Statistic(nnx.BatchStat):
+    """A statistic of the training split. `from_nnx` traces a model twice for other kinds."""
 
 
 class Predictor(nnx.Module):

@@ -18,6 +18,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jaxreg._core.files import write_json
+from jaxreg._core.placement import on_first_host, place_state
 from jaxreg.data import Dataset
 from jaxreg.data._dataset import Moments
 from jaxreg.data._sources import NAMED
@@ -27,7 +28,6 @@ from jaxreg.runs._learner import Learner, Metrics, Stored, falling_rate
 from jaxreg.runs._predictors import GAP_EXAMPLES, metric_for
 from jaxreg.runs._settings import Settings
 from jaxreg.training import Checkpoints, shuffled_batches, train
-from jaxreg.training._sharding import on_first_host, place_state
 
 # Hosts must stop at the same step, and asking each other costs a round trip.
 _STEPS_BETWEEN_POLLS = 8

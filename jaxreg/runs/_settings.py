@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import tyro
 
+from jaxreg import Execution, Scaling, Schedule, StackMode
 from jaxreg._core import checks
-from jaxreg._core.checks import Execution, Scaling, Schedule, StackMode
 from jaxreg.data import Dataset, _sources
 from jaxreg.data._reading import Channels, Decimal, Options, Task, flag
 from jaxreg.models._network import Norm

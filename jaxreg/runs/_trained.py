@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxreg._flax.keys import reseeded
+from jaxreg._core.keys import reseeded
 from jaxreg.data import Split, _scales, _sources
 from jaxreg.data._dataset import Expected, Inputs, Table
 from jaxreg.data._sources import Source

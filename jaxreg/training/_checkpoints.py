@@ -13,10 +13,12 @@ import numpy as np
 from etils import epath
 
 from jaxreg._core import checks
+from jaxreg._core.files import Damaged, url_scheme
+from jaxreg._core.placement import on_first_host
 from jaxreg._core.types import PyTree, State
+from jaxreg._jax.tracing import is_key
 from jaxreg.training import _steps
 from jaxreg.training._loop import require_finite
-from jaxreg.training._sharding import on_first_host
 
 Leaf = Any  # A JAX or NumPy array, a key, or the shape and dtype of one.
 Arrays = dict[str, Leaf]
@@ -52,7 +54,7 @@ class Checkpoints:
         self._keep = None if keep is None or read_only else checks.count("keep", keep)
         self._read_only, path = read_only, os.fspath(directory)
         if "://" not in path:
-            if _steps.url_scheme(path):
+            if url_scheme(path):
                 raise ValueError(f"{path} is a URL that has lost a slash. Pass it as a string.")
             path = os.path.abspath(path)
         self._directory = epath.Path(path)
@@ -74,6 +76,12 @@ class Checkpoints:
     def latest_step(self) -> int | None:
         """The highest step in the folder now, or None if there is none."""
         return max(_steps.listed(self._directory), default=None)
+
+    @property
+    def latest_info(self) -> _steps.Json:
+        """The `info` of the newest intact step, or None. Unlike `restore`, it needs no model."""
+        folders = (self._directory / str(step) for step in reversed(_steps.listed(self._directory)))
+        return next((header["info"] for header, _ in map(_steps.inspect, folders) if header), None)
 
     def save(self, state: PyTree, info: _steps.Json = None) -> None:
         """Stores `state` under its step.
@@ -150,7 +158,7 @@ class Checkpoints:
                 break
             try:
                 arrays, info = self._read(self._directory / str(step), _named(like))
-            except _steps.Damaged as error:
+            except Damaged as error:
                 damaged[step] = str(error)
                 continue
             state = _rebuilt(like, arrays)
@@ -177,14 +185,14 @@ class Checkpoints:
     def _read(self, folder: epath.Path, wanted: Arrays) -> tuple[Arrays, _steps.Json]:
         header, damage = on_first_host(lambda: _steps.inspect(folder))
         if damage:
-            raise _steps.Damaged(damage)
+            raise Damaged(damage)
         filled = {name: leaf for name, leaf in wanted.items() if leaf.size}
         try:
             difference = _difference(self._store.shapes(folder) | header["empty"], wanted)
             arrays = {} if difference else self._store.read(folder, filled)
         except Exception as error:  # Orbax raises a bare Exception for an unreadable array.
             if header["format"] == 1:  # It has no checksums, so this is how its damage shows.
-                raise _steps.Damaged(f"state/ cannot be read ({_cause(error)})") from error
+                raise Damaged(f"state/ cannot be read ({_cause(error)})") from error
             _steps.verified_header(folder)  # Raises if a writer has removed the step meanwhile.
             raise ValueError(f"Could not read {folder}. {_cause(error)}") from error
         if difference:
@@ -218,12 +226,8 @@ def _named(tree: PyTree) -> Arrays:
         if name in arrays:
             raise ValueError(f"Two leaves of the state have the path {name}. Rename one.")
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
-        arrays[name] = _key_data(leaf) if _is_key(leaf) else leaf
+        arrays[name] = _key_data(leaf) if is_key(leaf) else leaf
     return arrays
-
-
-def _is_key(leaf: Leaf) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _key_data(key: Leaf) -> Leaf:
@@ -244,7 +248,7 @@ def _rebuilt(like: PyTree, arrays: Arrays) -> PyTree:
     restored = []
     for leaf, (name, wanted) in zip(leaves, _named(like).items(), strict=True):
         array = _placed(_cast(name, arrays[name], wanted.dtype), wanted)
-        if _is_key(leaf):
+        if is_key(leaf):
             impl = jax.random.key_impl(jnp.zeros((), leaf.dtype))
             array = jax.random.wrap_key_data(array, impl=impl)
         restored.append(array)

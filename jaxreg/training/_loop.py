@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._core import checks
-from jaxreg._core.types import ModelState, Params, PyTree
+from jaxreg._core.types import Batch, ModelState, Params, PyTree
 from jaxreg.training._step import Metrics, TrainState
 
 
@@ -50,7 +50,7 @@ def shuffled_batches(
 def train(
     step: Callable[..., tuple[TrainState[Params, ModelState], Metrics]],
     state: TrainState[Params, ModelState],
-    batches: Iterable[PyTree],
+    batches: Iterable[Batch],
     on_step: Callable[[int, Metrics], object] | None = None,
     *,
     on_state: Callable[[int, TrainState[Params, ModelState]], object] | None = None,

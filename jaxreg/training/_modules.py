@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from jaxreg._core.keys import reseeded
 from jaxreg._core.types import PyTree
-from jaxreg._flax.keys import reseeded
 from jaxreg.training._step import LossFn, Metrics, Objective, layout, needs_step
 
 if TYPE_CHECKING:

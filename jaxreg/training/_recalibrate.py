@@ -11,13 +11,13 @@ from flax import linen
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxreg._core import checks
-from jaxreg._core.types import Key, PyTree
+from jaxreg._core.types import Batch, Key, PyTree
 from jaxreg.training._modules import from_nnx
 
 if TYPE_CHECKING:
     from flax import nnx
 
-Forward = Callable[[Any, PyTree], object]
+Forward = Callable[[Any, Batch], object]
 Variables = Mapping[str, PyTree]
 Stats = Sequence[jax.Array]
 # Each norm counts its own batches, since a gate may hide some from it. The count has the shape of
@@ -29,7 +29,7 @@ _STATS = ("mean", "var", _COUNT)
 @overload
 def recalibrate(
     model: "nnx.Module",
-    batches: Iterable[PyTree],
+    batches: Iterable[Batch],
     forward: Forward | None = None,
     *,
     key: Key = None,
@@ -39,7 +39,7 @@ def recalibrate(
 @overload
 def recalibrate(
     model: linen.Module,
-    batches: Iterable[PyTree],
+    batches: Iterable[Batch],
     forward: Forward | None = None,
     *,
     variables: Variables,
@@ -49,7 +49,7 @@ def recalibrate(
 
 def recalibrate(
     model: "nnx.Module | linen.Module",
-    batches: Iterable[PyTree],
+    batches: Iterable[Batch],
     forward: Forward | None = None,
     *,
     variables: Variables | None = None,
@@ -110,7 +110,7 @@ def _no_norm(model: object) -> ValueError:
     )
 
 
-def _call(model: Callable[[PyTree], object], batch: PyTree) -> object:
+def _call(model: Callable[[Batch], object], batch: Batch) -> object:
     return model(batch[0] if isinstance(batch, tuple | list) else batch)
 
 
@@ -133,13 +133,13 @@ def _averaged(stats: Stats, measured: Stats) -> Stats:
 
 
 def _measure(
-    run: Callable[..., PyTree], params: PyTree, state: PyTree, batches: Iterable[PyTree], key: Key
+    run: Callable[..., PyTree], params: PyTree, state: PyTree, batches: Iterable[Batch], key: Key
 ) -> PyTree:
     """The state after `state = run(params, state, key, batch)` for each batch."""
     key, number = jax.random.key(0) if key is None else checks.key(key), 0
 
     @jax.jit
-    def step(params: PyTree, state: PyTree, key: jax.Array, number: int, batch: PyTree) -> PyTree:
+    def step(params: PyTree, state: PyTree, key: jax.Array, number: int, batch: Batch) -> PyTree:
         return run(params, state, jax.random.fold_in(key, number), batch)
 
     for number, batch in enumerate(batches, 1):
@@ -159,7 +159,7 @@ def _without_flag(
     return bound
 
 
-def _recalibrate_nnx(model: object, forward: Forward, batches: Iterable[PyTree], key: Key) -> None:
+def _recalibrate_nnx(model: object, forward: Forward, batches: Iterable[Batch], key: Key) -> None:
     from flax import nnx
 
     if not isinstance(model, nnx.Module):
@@ -178,7 +178,7 @@ def _recalibrate_nnx(model: object, forward: Forward, batches: Iterable[PyTree],
         setattr(norm, _COUNT, norm.var.copy(jnp.zeros_like(norm.var[...], jnp.float32)))
         norm.__class__ = _averaging(type(norm))
 
-    def objective(model: nnx.Module, batch: PyTree) -> jax.Array:
+    def objective(model: nnx.Module, batch: Batch) -> jax.Array:
         forward(model, batch)
         return jnp.zeros(())
 
@@ -213,7 +213,7 @@ def _averaging(kind: Any) -> type:
 
 
 def _recalibrate_linen(
-    model: linen.Module, variables: Variables, forward: Forward, batches: Iterable[PyTree], key: Key
+    model: linen.Module, variables: Variables, forward: Forward, batches: Iterable[Batch], key: Key
 ) -> dict[str, PyTree]:
     stats = flatten_dict(dict(variables.get("batch_stats", {})))
     counts = {
@@ -227,7 +227,7 @@ def _recalibrate_linen(
     counted, streams = unflatten_dict(stats | counts), () if key is None else ("dropout",)
     mutable = [name for name in variables if name != "params"]
 
-    def run(variables: Variables, stats: PyTree, key: jax.Array, batch: PyTree) -> PyTree:
+    def run(variables: Variables, stats: PyTree, key: jax.Array, batch: Batch) -> PyTree:
         _, after = model.apply(
             {**variables, "batch_stats": stats},
             rngs=dict.fromkeys(streams, key),

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,16 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxreg._core import checks
-from jaxreg._core.types import ModelState, Params, PyTree
+from jaxreg._core.checks import AxisName
+from jaxreg._core.placement import place_batch, place_state
+from jaxreg._core.types import (
+    Args,
+    Batch,
+    ModelState,
+    Params,
+    PyTree,
+)
 from jaxreg._cpu import call_rewritten, call_with_fast_scans
-from jaxreg.training._sharding import ShardedStep
 
 Metrics = dict[str, PyTree]
 # loss_fn(params, model_state, key, batch, *args[, step]) -> (loss, (model_state, metrics))
@@ -69,12 +76,12 @@ class TrainStep(Protocol):
     """What `make_train_step` returns: a jitted function."""
 
     def __call__(
-        self, state: TrainState[Params, ModelState], batch: PyTree, *args: PyTree
+        self, state: TrainState[Params, ModelState], batch: Batch, *args: PyTree
     ) -> tuple[TrainState[Params, ModelState], Metrics]: ...
 
-    def lower(self, state: TrainState, batch: PyTree, *args: PyTree) -> jax.stages.Lowered: ...
+    def lower(self, state: TrainState, batch: Batch, *args: PyTree) -> jax.stages.Lowered: ...
 
-    def trace(self, state: TrainState, batch: PyTree, *args: PyTree) -> jax.stages.Traced: ...
+    def trace(self, state: TrainState, batch: Batch, *args: PyTree) -> jax.stages.Traced: ...
 
 
 def init_state(
@@ -122,7 +129,7 @@ def make_train_step(
     accumulate: int = 1,
     *,
     batch_axis: str | tuple[str, ...] | None = None,
-    weight: Callable[[PyTree], ArrayLike] | None = None,
+    weight: Callable[[Batch], ArrayLike] | None = None,
 ) -> TrainStep:
     """Builds the jitted `step(state, batch, *args) -> (state, metrics)`, which donates the state.
 
@@ -164,11 +171,11 @@ def make_train_step(
     update = optax.with_extra_args_support(optimizer).update
     pass_step = needs_step(loss_fn, 4)
 
-    def step(state: TrainState, batch: PyTree, *args: PyTree) -> tuple[TrainState, Metrics]:
+    def step(state: TrainState, batch: Batch, *args: PyTree) -> tuple[TrainState, Metrics]:
         key = jax.random.fold_in(state.key, state.step)
         number = {"step": state.step} if pass_step else {}
 
-        def gradient(params: PyTree, old: PyTree, key: jax.Array, batch: PyTree) -> Evaluation:
+        def gradient(params: PyTree, old: PyTree, key: jax.Array, batch: Batch) -> Evaluation:
             def loss(params: PyTree) -> tuple[jax.Array, tuple[PyTree, Metrics]]:
                 return _checked(loss_fn(params, old, key, batch, *args, **number), old)
 
@@ -197,7 +204,45 @@ def make_train_step(
 
     if mesh is None:
         return jax.jit(step, donate_argnums=0)
-    return ShardedStep(step, mesh, batch_axis)
+    return _ShardedStep(step, mesh, batch_axis)
+
+
+class _ShardedStep:
+    """A jitted step that places its arguments first. It has `lower` and `trace`, as `jit` has."""
+
+    def __init__(self, step: Callable[..., PyTree], mesh: Mesh, batch_axis: AxisName) -> None:
+        axes = mesh.axis_names[:1] if batch_axis is None else batch_axis
+        self._axes = (axes,) if isinstance(axes, str) else tuple(axes)
+        if not set(self._axes) <= set(mesh.axis_names):
+            raise ValueError(f"batch_axis={batch_axis!r} is not among {mesh.axis_names}. Use one.")
+        self._step, self._mesh = step, mesh
+        self._jitted: dict[object, jax.stages.Wrapped] = {}
+
+    def __call__(
+        self, state: TrainState, batch: Batch, *args: PyTree
+    ) -> tuple[TrainState, Metrics]:
+        return self._apply("__call__", state, batch, args)
+
+    def lower(self, state: TrainState, batch: Batch, *args: PyTree) -> jax.stages.Lowered:
+        return self._apply("lower", state, batch, args)
+
+    def trace(self, state: TrainState, batch: Batch, *args: PyTree) -> jax.stages.Traced:
+        return self._apply("trace", state, batch, args)
+
+    def _apply(self, method: str, state: TrainState, batch: Batch, args: Args) -> Any:
+        state, args = place_state((state, args), self._mesh)
+        batch = place_batch(batch, self._mesh, self._axes)
+        leaves, tree = jax.tree.flatten(state)
+        shardings = tuple(leaf.sharding for leaf in leaves)
+        if (tree, shardings) not in self._jitted:
+            # Left to itself, the compiler may return the state sharded differently.
+            self._jitted[tree, shardings] = jax.jit(
+                self._step,
+                donate_argnums=0,
+                out_shardings=(jax.tree.unflatten(tree, shardings), None),
+            )
+        with jax.set_mesh(self._mesh):
+            return getattr(self._jitted[tree, shardings], method)(state, batch, *args)
 
 
 def _checked(result: PyTree, old_state: PyTree) -> tuple[jax.Array, tuple[PyTree, Metrics]]:
@@ -223,14 +268,14 @@ def _accumulated(
     params: PyTree,
     model_state: PyTree,
     key: jax.Array,
-    batch: PyTree,
+    batch: Batch,
     parts: int,
-    weight: Callable[[PyTree], ArrayLike] | None,
+    weight: Callable[[Batch], ArrayLike] | None,
 ) -> Evaluation:
     """The weighted mean of `gradient(params, model_state, key, micro_batch)`."""
     _check_lengths(batch, parts)
 
-    def micro_batch(index: jax.Array) -> PyTree:
+    def micro_batch(index: jax.Array) -> Batch:
         # Interleaved, so that every device has its share of every micro-batch already.
         return jax.tree.map(
             lambda a: a.reshape(-1, parts, *a.shape[1:])[:, index] if a.ndim else a, batch
@@ -260,7 +305,7 @@ def _accumulated(
     return grads, model_state, jax.tree.map(lambda values: values.sum(0), metrics)
 
 
-def _check_lengths(batch: PyTree, parts: int) -> None:
+def _check_lengths(batch: Batch, parts: int) -> None:
     lengths = {len(leaf): path for path, leaf in jax.tree.leaves_with_path(batch) if leaf.ndim}
     if len(lengths) > 1:
         found = (f"batch{jax.tree_util.keystr(path)} has {n}" for n, path in lengths.items())

@@ -5,31 +5,19 @@ format 2, `checksums.json` has the SHA-256 of all their files.
 """
 
 import hashlib
-import itertools
 import json
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from etils import epath
 
+from jaxreg._core.files import Damaged, damaged_name, read_object
+
 Json = Any
-AnyPath = TypeVar("AnyPath", Path, epath.Path)
 
 FORMAT = 2
 _HEADER, _CHECKSUMS = "info/metadata", "checksums.json"
-
-
-class Damaged(ValueError):
-    """A file or folder is not as it was written."""
-
-
-def url_scheme(path: str | os.PathLike[str]) -> str | None:
-    """`"gs"` for `gs://bucket`, and for the `gs:/bucket` that `pathlib` makes of it."""
-    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(path))
-    return match[1] if match else None
 
 
 def write_checksums(folder: epath.Path) -> None:
@@ -92,11 +80,7 @@ def _verify(folder: epath.Path) -> None:
 
 
 def _read_object(folder: epath.Path, name: str) -> dict[str, Json]:
-    try:
-        value = json.loads((folder / name).read_bytes())
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
+    if (value := read_object(folder / name)) is None:
         raise Damaged(f"{name} is not a JSON object")
     return value
 
@@ -109,21 +93,7 @@ def inspect(folder: epath.Path) -> tuple[Json, str | None]:
         return None, str(error)
 
 
-def newest_info(directory: os.PathLike[str]) -> Json:
-    """The `info` of the newest intact step, or None."""
-    root = epath.Path(os.path.abspath(directory))
-    headers = (inspect(root / str(step))[0] for step in reversed(listed(root)))
-    return next((header["info"] for header in headers if header), None)
-
-
-def damaged_name(path: AnyPath) -> AnyPath:
-    """A free name under which to keep a damaged file or folder."""
-    suffixes = itertools.chain([""], (f"-{i}" for i in itertools.count(2)))
-    names = (path.parent / f"{path.name}.damaged{suffix}" for suffix in suffixes)
-    return next(name for name in names if not name.exists())
-
-
-def set_aside(path: AnyPath) -> None:
+def set_aside(path: epath.Path) -> None:
     path.rename(damaged_name(path))
 
 

@@ -69,7 +69,7 @@ def test_a_run_resumes_from_the_newest_intact_checkpoint(run, capsys):
         ({"settings": {"data": "digits"}}, "lack model"),
         ({"settings": {"model": "mlq"}}, 'model is "mlq"'),
         ({"input_shape": "3"}, "input_shape is"),
-        (None, "not JSON"),
+        (None, "not a JSON object"),
     ],
 )
 def test_a_damaged_description(run, tmp_path, capsys, change, cause):
