@@ -106,7 +106,7 @@ def main(
 
     def inference(model: Transformer) -> float:
         bound = model.clone(deterministic=True).bind(variables, rngs={"dropout": key})
-        return float(objective(bound, batches[1, 0]))
+        return float(jax.jit(lambda tokens: objective(bound, tokens))(batches[1, 0]))
 
     print(f"Loss after loading: {inference(plain):.3f} in Flax, {inference(gated):.3f} with jaxreg")
 

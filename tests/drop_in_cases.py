@@ -1,10 +1,11 @@
 """Arguments on which the norms of both Flax APIs are compared with Flax's own."""
 
-import flax.linen as nn
+import chex
+import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.helpers import normal
+from tests.helpers import assert_close, normal
 
 CLASSES = ["Dropout", "BatchNorm", "LayerNorm", "RMSNorm", "GroupNorm"]
 _SHARED = [
@@ -31,10 +32,15 @@ _OWN = {
 }
 
 
+def _from_the_key(key, shape, dtype):
+    """Values that differ between keys and between features, and compile sooner than a draw."""
+    return (jax.random.key_data(key)[0] % 11 / 11 + jnp.arange(*shape) / 3 - 1).astype(dtype)
+
+
 def _cases():
     for name, own in _OWN.items():
-        base = {"scale_init": nn.initializers.normal(1.0)}
-        base |= {} if name == "RMSNorm" else {"bias_init": nn.initializers.normal(1.0)}
+        base = {"scale_init": _from_the_key}
+        base |= {} if name == "RMSNorm" else {"bias_init": _from_the_key}
         base |= {"BatchNorm": {"use_running_average": False}, "GroupNorm": {"num_groups": 3}}.get(
             name, {}
         )
@@ -51,12 +57,17 @@ INPUTS = [
 ]
 
 
-def tolerance(x, options):
-    return (
-        0.05
-        if jnp.bfloat16 in (x.dtype, options.get("dtype"), options.get("param_dtype"))
-        else 1e-4
-    )
+def assert_same_norm(call, ours, theirs, options):
+    """`call(library, x, mask)` agrees on all inputs, in values and dtypes."""
+
+    def run(library, x, mask):
+        return jax.vmap(lambda x: call(library, x, mask), axis_name="devices")(x)
+
+    both = jax.jit(lambda inputs: [(run(ours, *each), run(theirs, *each)) for each in inputs])
+    for (x, _), (got, want) in zip(INPUTS, both(INPUTS), strict=True):
+        is_coarse = jnp.bfloat16 in (x.dtype, options.get("dtype"), options.get("param_dtype"))
+        chex.assert_trees_all_equal_dtypes(got, want)
+        assert_close(got, want, 0.05 if is_coarse else 1e-4)
 
 
 def assert_extends(ours, theirs):

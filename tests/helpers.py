@@ -19,7 +19,7 @@ needs_four_devices = pytest.mark.skipif(jax.device_count() != 4, reason="needs f
 
 
 def normal(*shape, seed=0, dtype=jnp.float32):
-    return jnp.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
+    return jax.device_put(np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype))
 
 
 def keys(count):

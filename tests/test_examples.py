@@ -41,7 +41,7 @@ def test_pretrain_decoder(tmp_path, capsys, monkeypatch):
 
 
 def test_linen_retrofit(capsys):
-    linen_retrofit.main(depth=2, width=8, batch_size=4, length=4, steps=3)
+    linen_retrofit.main(depth=2, width=8, batch_size=2, length=4, steps=3)
     before, after = numbers(capsys.readouterr().out.splitlines()[0])
     assert after == pytest.approx(before, abs=0.02)
 

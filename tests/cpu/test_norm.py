@@ -67,7 +67,7 @@ def reference(name, groups, *arrays):
 @example(samples=1, positions=2, size=1, groups=1, offset=0, dtype=jnp.bfloat16)
 def test_matches_float64(name, samples, positions, size, groups, offset, dtype):
     shape = (samples, positions, size * groups)
-    x = (normal(*shape) + offset).astype(dtype)
+    x = (np.asarray(normal(*shape)) + offset).astype(dtype)
     args = normal(*shape, seed=1, dtype=dtype), x, normal(shape[-1]), normal(shape[-1], seed=1)
     wanted, gain = reference(name, groups, *args)
     for isa in instruction_sets():

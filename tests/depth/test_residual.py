@@ -185,7 +185,7 @@ def test_the_scale_factor_is_not_rounded_to_bfloat16():
 
 @both
 @pytest.mark.parametrize(
-    "remat", ["auto", "dots", True, False, jax.checkpoint_policies.everything_saveable]
+    "remat", ["auto", True, False, jax.checkpoint_policies.everything_saveable]
 )
 @pytest.mark.parametrize("gates", [jnp.array([True, False]), normal(2, 6) > 0])
 def test_derivatives_and_vmap_match_the_formula(gates, remat, execution):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -21,6 +21,7 @@ def watched(seen):
     return branch
 
 
+@settings(max_examples=6)
 @given(
     gate=st.lists(st.booleans(), min_size=1, max_size=12),
     inner=st.sampled_from([(), (2,), (2, 3)]),

@@ -9,7 +9,7 @@ import pytest
 
 import jaxreg.linen as ours
 import jaxreg.nnx
-from tests.drop_in_cases import CLASSES, INPUTS, assert_extends, norm_cases, tolerance
+from tests.drop_in_cases import CLASSES, assert_extends, assert_same_norm, norm_cases
 from tests.helpers import KEY, assert_close, normal
 
 
@@ -27,18 +27,12 @@ def test_signatures(name, method):
 
 
 def compare(name, options):
-    def run(library, x, mask):
-        def call(x):
-            module = getattr(library, name)(**options)
-            variables = module.init(KEY, x, mask=mask)
-            return variables, module.apply(variables, x, mask=mask, mutable=True)
+    def call(library, x, mask):
+        module = getattr(library, name)(**options)
+        variables = module.init(KEY, x, mask=mask)
+        return variables, module.apply(variables, x, mask=mask, mutable=True)
 
-        return jax.vmap(call, axis_name="devices")(x)
-
-    for x, mask in INPUTS:
-        got, want = run(ours, x, mask), run(nn, x, mask)
-        chex.assert_trees_all_equal_dtypes(got, want)
-        assert_close(got, want, tolerance(x, options))
+    assert_same_norm(call, ours, nn, options)
 
 
 @norm_cases

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxreg.nnx as ours
-from tests.drop_in_cases import CLASSES, INPUTS, assert_extends, norm_cases, tolerance
+from tests.drop_in_cases import CLASSES, assert_extends, assert_same_norm, norm_cases
 from tests.helpers import KEY, assert_close, normal
 
 
@@ -32,17 +32,11 @@ def test_a_type_checker_knows_each_of_flaxs_keywords(name):
 
 @norm_cases
 def test_norms_match_flax(name, options):
-    def run(library, x, mask):
-        def call(x):
-            module = getattr(library, name)(6, rngs=nnx.Rngs(0), **options)
-            return module(x, mask=mask), nnx.to_pure_dict(nnx.state(module))
+    def call(library, x, mask):
+        module = getattr(library, name)(6, rngs=nnx.Rngs(0), **options)
+        return module(x, mask=mask), nnx.to_pure_dict(nnx.state(module))
 
-        return jax.vmap(call, axis_name="devices")(x)
-
-    for x, mask in INPUTS:
-        got, want = run(ours, x, mask), run(nnx, x, mask)
-        chex.assert_trees_all_equal_dtypes(got, want)
-        assert_close(got, want, tolerance(x, options))
+    assert_same_norm(call, ours, nnx, options)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +50,8 @@ def test_norms_match_flax(name, options):
 )
 def test_flat_variables_over_any_axes(name, features, options):
     options = {"scale_init": nnx.initializers.normal(1.0), **options}
-    got, want = (
-        getattr(library, name)(features, rngs=nnx.Rngs(0), **options)(normal(2, 3, 6, 8))
-        for library in (ours, nnx)
-    )
-    assert_close(got, want, 1e-4)
+    norms = (getattr(lib, name)(features, rngs=nnx.Rngs(0), **options) for lib in (ours, nnx))
+    assert_close(*(jax.jit(norm)(normal(2, 3, 6, 8)) for norm in norms), 1e-4)
 
 
 def test_batch_norm_trains_over_two_feature_axes():

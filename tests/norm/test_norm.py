@@ -38,6 +38,9 @@ NORMS = {
 }
 
 
+JITTED = {name: jax.jit(functools.partial(norm, epsilon=1e-5)) for name, (norm, _) in NORMS.items()}
+
+
 @pytest.mark.parametrize("offset", [0, 10_000])
 def test_one_one_three_three(offset):
     x = FOUR + offset
@@ -55,10 +58,10 @@ def test_one_one_three_three(offset):
     masked=st.booleans(),
 )
 def test_matches_float64_at_any_offset(name, offset, spread, masked):
-    norm, expected = NORMS[name]
+    _, expected = NORMS[name]
     x, scale = normal(3, 5, 6) * spread + offset, normal(6)
     mask = np.asarray(normal(3, 5, 6, seed=1) > -1) | (not masked)
-    y = norm(x, scale, epsilon=1e-5, mask=mask if masked else None)
+    y = np.asarray(JITTED[name](x, scale, mask=mask if masked else None))
     assert_close(y[mask], (expected(x, mask) * np.asarray(scale))[mask], 2e-5)
 
 
@@ -73,7 +76,7 @@ def test_derivatives_against_finite_differences(name):
 def test_sixteen_bits_have_float32_statistics(name):
     x = (300 * normal(3, 5, 6)).astype(jnp.float16)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        y = NORMS[name][0](x, jnp.ones(6))
+        y = JITTED[name](x, jnp.ones(6))
     assert y.dtype == jnp.float16
     assert_close(y, NORMS[name][1](x, np.ones(x.shape, bool)), 2e-3)
 
@@ -82,7 +85,8 @@ def test_batch_norm_jacobian():
     x = np.asarray(normal(5), np.float64)
     unit = reference(x, 0)
     expected = 2 * (np.eye(5) - 1 / 5 - np.outer(unit, unit) / 5) / np.sqrt(x.var() + 1e-5)
-    assert_close(jax.jacrev(lambda x: batch_norm(x[:, None], 2.0)[0].ravel())(normal(5)), expected)
+    jacobian = jax.jit(jax.jacrev(lambda x: batch_norm(x[:, None], 2.0)[0].ravel()))
+    assert_close(jacobian(normal(5)), expected)
 
 
 def test_one_value_per_feature():
@@ -107,11 +111,12 @@ def test_running_statistics():
 
 
 def test_masks():
-    y, stats = batch_norm(normal(4, 2), mask=jnp.zeros((4, 1), bool))
+    y, stats = jax.jit(batch_norm)(normal(4, 2), mask=np.zeros((4, 1), bool))
     assert_close(stats, jaxreg.init_batch_stats(2))
     assert jnp.isfinite(y).all()
     padded = jnp.append(FOUR, jnp.nan)[:, None]
-    stats = batch_norm(padded, mask=~jnp.isnan(padded), momentum=0, unbiased_running_var=True)[1]
+    unbiased = jax.jit(functools.partial(batch_norm, momentum=0, unbiased_running_var=True))
+    stats = unbiased(padded, mask=~np.isnan(padded))[1]
     assert_close(tuple(stats), (np.array([2]), np.array([4 / 3])))
 
 

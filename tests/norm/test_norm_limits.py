@@ -57,7 +57,7 @@ def test_padding_reaches_no_gradient(name, padding):
 @pytest.mark.parametrize("name", NORMS)
 def test_masked_entries_stay_finite_in_float16(name):
     x = jnp.full((2, 3, 4), 66, jnp.float16)
-    assert jnp.isfinite(NORMS[name](x, mask=jnp.zeros(4, bool))).all()
+    assert np.isfinite(jax.jit(NORMS[name])(x, mask=np.zeros(4, bool))).all()
 
 
 @each_path
@@ -107,5 +107,5 @@ def test_the_third_derivative_at_zero_variance(use_fast_variance):
 def test_empty_inputs(name, shape):
     if name == "batch" and not shape[-1]:
         pytest.skip("init_batch_stats needs a feature")
-    y, pullback = jax.vjp(NORMS[name], jnp.zeros(shape), jnp.ones(shape[-1]))
-    assert_close((y, pullback(y)), (np.zeros(shape), (np.zeros(shape), np.zeros(shape[-1]))))
+    got = jax.jit(both_ways(NORMS[name]))(np.zeros(shape), np.zeros(shape), np.ones(shape[-1]))
+    assert_close(got, (np.zeros(shape), np.zeros(shape), np.zeros(shape[-1])))
