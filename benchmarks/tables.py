@@ -1,4 +1,4 @@
-"""Times loading CSV files of growing width, which should be linear. Needs the files extra."""
+"""Times loading CSV files, which should be linear in their cells. Needs the files extra."""
 
 import argparse
 import statistics
@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxreg.data import load
 
-# Rows and columns. The last has the shape of MNIST's test set.
-_SHAPES = ((200, 30), (200, 300), (200, 3000), (10_000, 785))
+# Rows and columns. The last but one has the shape of MNIST's test set.
+_SHAPES = ((200, 30), (200, 300), (200, 3000), (10_000, 785), (300_000, 4))
 
 
 def _seconds(path: Path) -> float:

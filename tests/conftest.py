@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -11,6 +12,7 @@ FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_cou
 FLAGS += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 # A CPU multiplies in float32 anyway, and there this would turn Winograd off.
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")

@@ -29,12 +29,12 @@ _NAME_WIDTH = 18
 
 def interval(values: Sequence[float], comparisons: int = 1) -> Interval:
     """The mean and its Student-t interval, widened by Bonferroni's rule for several comparisons."""
-    from scipy import stats  # It takes a second to import.
+    from scipy.special import stdtrit  # Student's quantile. SciPy is slow to import.
 
     mean = statistics.fmean(values)
     if len(values) == 1:
         return {"mean": mean}
-    quantile = stats.t.ppf(1 - (1 - _LEVEL) / (2 * comparisons), len(values) - 1)
+    quantile = stdtrit(len(values) - 1, 1 - (1 - _LEVEL) / (2 * comparisons))
     half = float(quantile * statistics.stdev(values) / math.sqrt(len(values)))
     return {"mean": mean, "low": mean - half, "high": mean + half}
 

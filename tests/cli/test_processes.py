@@ -47,7 +47,7 @@ def unbroken(tmp_path_factory):
     return metrics(out)
 
 
-def test_kills_change_no_bit(tmp_path, unbroken):
+def test_kills_signals_and_a_full_disk_change_no_bit(tmp_path, unbroken):
     # Saving at every step puts most kills in the middle of a save.
     delays = random.Random(0)
     for _ in range(2):
@@ -56,11 +56,6 @@ def test_kills_change_no_bit(tmp_path, unbroken):
         time.sleep(delays.uniform(0, 0.3))
         process.kill()
         finish(process, -signal.SIGKILL)
-    finish(train(tmp_path))
-    assert metrics(tmp_path) == unbroken
-
-
-def test_signals_save_first_and_a_full_disk_loses_nothing(tmp_path, unbroken):
     for number in (signal.SIGTERM, signal.SIGINT):
         process = train(tmp_path, "--checkpoint-every", 7)
         wait_for_progress(process, tmp_path)

@@ -46,6 +46,14 @@ def as_format_1(step):
     return step
 
 
+def test_the_latest_info_is_that_of_the_newest_intact_step(folder):
+    with Checkpoints(folder, read_only=True) as checkpoints:
+        for step in (2, 1):
+            assert checkpoints.latest_info == {"step": step}
+            (folder / str(step) / "checksums.json").unlink()
+        assert checkpoints.latest_info is None
+
+
 def test_a_flipped_bit_in_any_file_is_found(folder):
     files = [path for path in (folder / "2").glob("*/**/*") if path.is_file()]
     assert len(files) > 5

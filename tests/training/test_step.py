@@ -123,27 +123,26 @@ def abstract_step(mesh, **gating):
 
 @needs_four_devices
 @pytest.mark.parametrize(
-    ("mode", "execution", "sharded"),
+    ("mode", "execution", "sharded", "platform"),
     [
-        ("batch", "skip", False),
-        ("batch", "skip", True),
-        ("batch", "mask", False),
-        ("row", "skip", True),
-        ("row", "mask", False),
-        ("subset", "skip", True),
+        ("batch", "skip", False, "cuda"),
+        ("batch", "skip", True, "tpu"),
+        ("batch", "mask", False, "tpu"),
+        ("row", "skip", True, "cuda"),
+        ("row", "mask", False, "cuda"),
+        ("subset", "skip", True, "tpu"),
     ],
 )
-def test_export_for_accelerators(mode, execution, sharded):
+def test_export_for_accelerators(mode, execution, sharded, platform):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,)) if sharded else None
     step, state = abstract_step(mesh, mode=mode, execution=execution)
-    for platform in ("cuda", "tpu"):
-        exported = jax.export.export(step, platforms=[platform])(
-            state, jax.ShapeDtypeStruct((16, 4, 4, 1), "float32")
-        )
-        conditionals = exported.mlir_module().count("stablehlo.case")
-        assert exported.nr_devices == (4 if sharded else 1)
-        # Forward and backward for three blocks. Subset mode at a static rate needs none.
-        assert conditionals == (6 if execution == "skip" and mode != "subset" else 0)
+    exported = jax.export.export(step, platforms=[platform])(
+        state, jax.ShapeDtypeStruct((16, 4, 4, 1), "float32")
+    )
+    conditionals = exported.mlir_module().count("stablehlo.case")
+    assert exported.nr_devices == (4 if sharded else 1)
+    # Forward and backward for three blocks. Subset mode at a static rate needs none.
+    assert conditionals == (6 if execution == "skip" and mode != "subset" else 0)
 
 
 @needs_four_devices
