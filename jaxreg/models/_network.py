@@ -103,7 +103,8 @@ class GatedNetwork(nnx.Module):
         check_sizes(depth=depth)
         self.length = int(depth)
         self.schedule = schedule
-        rates = np.asarray(self._rates_at(rate))
+        if not isinstance(rates := self._rates_at(rate), np.ndarray):
+            raise TypeError(f"rate={rate!r} is not a number. Pass a rate that varies to the call.")
         self.rates = tuple(rates.repeat(len(self._pattern or [None])).tolist())
         self.mode = mode
         self.scaling = scaling
@@ -167,12 +168,7 @@ class GatedNetwork(nnx.Module):
             raise ValueError(
                 f"gates has shape {gates.shape}. Pass {len(self.rates)}, one a branch."
             )
-        chosen = None if layers is None else [i for i in range(self.length) if i in layers]
-        if layers is not None and chosen != list(layers):
-            raise ValueError(
-                f"layers={layers!r} does not fit a network of {self.length}. "
-                f"Pass increasing indices from 0 to {self.length - 1}."
-            )
+        chosen = None if layers is None else self._checked(layers)
         key = self.rngs() if gates is None and not self.deterministic else None
 
         x, start, active = self._embed(jnp.asarray(x)), 0, jnp.float32(0)
@@ -187,6 +183,17 @@ class GatedNetwork(nnx.Module):
             x, kept = self._run(part, x, call)
             start, active = stop, active + kept.mean(dtype=jnp.float32) * len(kept)
         return self._logits(x).astype(jnp.float32), active
+
+    def _checked(self, layers: Sequence[int]) -> list[int]:
+        """Each stack sees only its own layers, and could not notice an index past the last."""
+        is_static = not isinstance(layers, jax.core.Tracer) and np.ndim(layers) == 1
+        given = np.asarray(layers).tolist() if is_static else [None]
+        if given != [i for i in range(self.length) if i in given] or bool in map(type, given):
+            raise ValueError(
+                f"layers={layers!r} does not fit a network of {self.length}. "
+                f"Pass a static list of increasing indices from 0 to {self.length - 1}."
+            )
+        return given
 
     def _rates_at(self, rate: Rate) -> Rates:
         """The rate of each layer."""

@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 from benchmarks._networks import Workload
+from jaxreg import staged
 from jaxreg.models import ResidualMLP, ResNet, Transformer
 from tests.helpers import assert_close, normal
 
@@ -73,3 +74,17 @@ def test_chosen_gates_and_inference():
     assert_close(
         run(jnp.zeros(6, bool)), (model.head(model.norm(model.embed(X.reshape(4, -1)))), 0)
     )
+
+
+@pytest.mark.parametrize("layers", [[2, 1], [1, 1], [6], [-1], 2, [False, True], [0.5]])
+def test_layers_that_are_not_increasing_indices_are_refused(layers):
+    with pytest.raises(ValueError, match="increasing indices from 0 to 5"):
+        nnx.eval_shape(lambda: BUILDERS["mlp"](rngs=rngs())(X, layers=layers))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("heads", 0), ("patch", 2.0), ("norm", "group"), ("rate", staged(0.3))]
+)
+def test_a_bad_argument_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name}="):
+        nnx.eval_shape(lambda: Transformer((4, 4, 1), 2, rngs=rngs(), **{name: value}))
