@@ -387,3 +387,12 @@ def test_an_old_run_keeps_the_reading_that_it_was_trained_on(tmp_path):
     assert data.classes == ("EU", "NA", "Total") and data.train.x[0, 1] == 1143
     series = dataclasses.replace(old, target="b", time="day", window=2, ignore=("y",)).load_data()
     assert series.table.test_from == str(sorted(int(f"{day:%d%m%y}") for day in WEEKS)[25])
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_block_of_text_may_end_anywhere(tmp_path, monkeypatch, end):
+    rows = ["\ufeff" + row for row in changed("Café", '"Cafe\u0301"')]
+    path = save(tmp_path, rows, end=end)
+    for size in (1, len(rows[0]) + 1, 2**16):  # The second ends just after a carriage return.
+        monkeypatch.setattr("jaxreg.data._cells._BLOCK", size)
+        assert_is_the_series(load(path, **SERIES))

@@ -37,18 +37,14 @@ def test_resnet_110_has_the_papers_size():
 
 @pytest.mark.parametrize("name", BUILDERS)
 def test_skip_equals_mask_with_batch_norm_and_dropout(name):
-    def run(execution):
-        model = BUILDERS[name](
-            norm="batch",
-            zero_init=False,
-            dropout=0.2,
-            rate=0.9,
-            execution=execution,
-            rngs=nnx.Rngs(0),
-        )
+    options = {"norm": "batch", "zero_init": False, "dropout": 0.2, "rate": 0.9}
+    model = nnx.jit(lambda: BUILDERS[name](rngs=nnx.Rngs(0), **options))()
+
+    def run(model, execution):
+        model.execution = execution
         return model.with_active_depth(X), nnx.state(model, nnx.Any(nnx.BatchStat, nnx.RngCount))
 
-    skip, mask = (jax.jit(run, static_argnums=0)(execution) for execution in ("skip", "mask"))
+    skip, mask = (jax.jit(run, static_argnums=1)(model, way) for way in ("skip", "mask"))
     assert 0 < skip[0][1] < 6
     assert_close(skip, mask, 1e-3)
 

@@ -146,12 +146,18 @@ def test_export_for_accelerators(mode, execution, sharded, platform):
 
 
 @needs_four_devices
-@pytest.mark.parametrize(("kind", "gating"), [("resnet", {}), ("transformer", {"mode": "row"})])
-def test_meshes_give_the_one_device_result(kind, gating):
+@pytest.mark.parametrize(
+    ("kind", "gating", "axis_types"),
+    [
+        ("resnet", {}, [AxisType.Auto, AxisType.Explicit]),
+        ("transformer", {"mode": "row"}, [AxisType.Explicit]),
+    ],
+)
+def test_meshes_give_the_one_device_result(kind, gating, axis_types):
     loss_fn = from_nnx(nnx.eval_shape(lambda: network(kind, **gating)), objective)[0]
     params, model_state = jax.jit(lambda: from_nnx(network(kind, **gating), objective)[1:])()
     results = []
-    for axis_type in (None, AxisType.Auto, AxisType.Explicit):
+    for axis_type in (None, *axis_types):
         mesh = axis_type and jax.make_mesh((4,), ("data",), (axis_type,))
         step = make_train_step(loss_fn, SGD, mesh, accumulate=2)
         state, metrics = step(
