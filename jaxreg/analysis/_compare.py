@@ -205,15 +205,15 @@ class ResultFolder:
         return self.path / "scores" / f"{slug(name)}-seed-{seed}.json"
 
     def _read(self, name: str, path: Path) -> Result:
-        match read_object(path):
-            case {"variant": was, "result": dict(result)} if was == self.values[name]:
-                return result
-            case {"variant": was, "result": dict()}:
-                raise ValueError(
-                    f"variants[{name!r}] is {self.values[name]}, but was {was} for {path}. "
-                    "Give it a new name, or change out."
-                )
-        raise ValueError(f"{path} is damaged. Delete it, and its run is repeated.")
+        record = read_object(path) or {}
+        if "variant" not in record or not isinstance(record.get("result"), dict):
+            raise ValueError(f"{path} is damaged. Delete it, and its run is repeated.")
+        if (was := record["variant"]) != self.values[name]:
+            raise ValueError(
+                f"variants[{name!r}] is {self.values[name]}, but was {was} for {path}. "
+                "Give it a new name, or change out."
+            )
+        return record["result"]
 
 
 def _plain(value: object) -> object:

@@ -202,9 +202,11 @@ class GatedNetwork(nnx.Module):
     def _follow_rate(self, rate: Rate) -> None:
         """What `with_rate` does to the view of a network."""
         rates = self._rates_at(rate)
-        self._followed = None if isinstance(rates, np.ndarray) else lambda: rates
         if isinstance(rates, np.ndarray):
             self.rates = tuple(rates.repeat(len(self.rates) // self.length).tolist())
+            self._followed = None
+        else:
+            self._followed = lambda: rates
 
     def _options(self) -> dict[str, Any]:
         names = ("mode", "scaling", "execution", "axis_name", "remat", "deterministic")

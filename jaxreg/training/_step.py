@@ -15,13 +15,7 @@ from jax.typing import ArrayLike
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName
 from jaxreg._core.placement import place_batch, place_state
-from jaxreg._core.types import (
-    Args,
-    Batch,
-    ModelState,
-    Params,
-    PyTree,
-)
+from jaxreg._core.types import Args, Batch, ModelState, Params, PyTree
 from jaxreg._cpu import call_rewritten, call_with_fast_scans
 
 Metrics = dict[str, PyTree]
