@@ -35,8 +35,8 @@ _BLANKS = " \t\r\n\xa0"
 class Cells:
     """The rows below the header that are not empty.
 
-    The table `cells` has a line for each cell, row by row: its column's `place`, and its text `v`.
-    So one query serves any number of columns.
+    The table `cells` has a line for each cell: its row's `index`, its column's `place`, and its
+    text `v`. So one query serves any number of columns. Queries have no order unless they ask.
     """
 
     database: duckdb.DuckDBPyConnection
@@ -67,12 +67,14 @@ class Cells:
 
     def select(self, names: Collection[str], expression: str) -> dict[str, np.ndarray]:
         """An SQL expression of the cell `v`, for every row of those columns."""
-        query = self.database.execute(f"SELECT {expression} AS result FROM {self.among(names)}")
+        query = self.database.execute(
+            f"SELECT {expression} AS result FROM {self.among(names)} ORDER BY index, place"
+        )
         columns = query.fetchnumpy()["result"].reshape(self.length, len(names)).T.copy()
         return dict(zip(sorted(names, key=self.places.__getitem__), columns, strict=True))
 
     def row(self, index: int) -> list[str]:
-        query = f"SELECT v FROM cells LIMIT {len(self.header)} OFFSET {index * len(self.header)}"
+        query = f"SELECT v FROM cells WHERE index = {index} ORDER BY place"
         return [cell for (cell,) in self.database.execute(query).fetchall()]
 
     def where(self, index: int) -> str:
@@ -101,7 +103,7 @@ def opened(
     try:
         with duckdb.connect(config=config) as database:
             database.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
-            database.execute("CREATE TABLE cells (place INTEGER, v VARCHAR)")
+            database.execute("CREATE TABLE cells (index INTEGER, place INTEGER, v VARCHAR)")
             cells = Cells(database, options, known)
             is_parquet = path.suffix.lower() in (".parquet", ".pq")
             _insert(cells, _parquet(cells, path) if is_parquet else _csv(cells, path, wanted))
@@ -124,10 +126,14 @@ def _insert(cells: Cells, rows: Iterator[list[str]]) -> None:
     width, names = len(cells.header), [name for name in cells.header if name]
     if len(cells.places) < len(names):
         raise ValueError(f"has two columns named {max(names, key=names.count)!r}. Rename one")
-    split = f"SELECT unnest(range({width})), unnest(string_split(r, chr(0))) FROM unnest(?) t(r)"
+    # Lists that are unnested side by side stay aligned, so each cell carries its own address.
+    numbered = "SELECT unnest(range($start, $start + len($rows))) AS index, unnest($rows) AS r"
+    split = (
+        f"SELECT index, unnest(range({width})), unnest(string_split(r, chr(0))) FROM ({numbered})"
+    )
     while batch := list(map("\0".join, itertools.islice(rows, _BATCH_CELLS // width + 1))):
+        cells.database.execute(f"INSERT INTO cells {split}", {"start": cells.length, "rows": batch})
         cells.length += len(batch)
-        cells.database.execute(f"INSERT INTO cells {split}", [batch])
     if not cells.length:
         raise ValueError("has no rows below its header, or a quote in it that is not closed")
     if any(cell and not name for name, cell in zip(cells.header, cells.row(0), strict=True)):

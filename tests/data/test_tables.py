@@ -396,3 +396,14 @@ def test_a_block_of_text_may_end_anywhere(tmp_path, monkeypatch, end):
     for size in (1, len(rows[0]) + 1, 2**16):  # The second ends just after a carriage return.
         monkeypatch.setattr("jaxreg.data._cells._BLOCK", size)
         assert_is_the_series(load(path, **SERIES))
+
+
+def test_a_large_table_keeps_each_cell_in_its_row(tmp_path):
+    """DuckDB works in parallel from 122,880 cells, and then keeps no order unless asked."""
+    rows = [f"{i},{2 * i},{'xyz'[i % 3]},{3 * i},{4 * i},{i + 0.5}" for i in range(45_000)]
+    data = load(save(tmp_path, ["a,b,city,c,d,y", *rows]), target="y")
+    for split in (data.train, data.val, data.test):
+        x, y = split.take(slice(None))
+        a = np.floor(y)
+        expected = np.c_[a, 2 * a, 3 * a, np.eye(3)[a.astype(int) % 3], 4 * a]  # By name.
+        np.testing.assert_array_equal(x, expected)
