@@ -19,9 +19,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxreg
 from benchmarks import _h100, _timing
-from jaxreg._depth.finder import Plan
-from jaxreg._depth.graph import Graph
-from jaxreg._depth.model import Residuals
+from jaxreg._depth.model.finder import Plan
+from jaxreg._depth.model.graph import Graph
+from jaxreg._depth.model.table import Residuals
 from jaxreg.analysis._hlo import heavy_operations
 
 RATE = 0.4

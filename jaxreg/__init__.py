@@ -6,17 +6,17 @@ This module holds the pure functions and does not import Flax. See also `jaxreg.
 
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule, StackMode
 from jaxreg._cpu.library import cpu_path
-from jaxreg._depth.gate_residuals import gate_residuals
-from jaxreg._depth.gates import sample_gate, sample_layers
-from jaxreg._depth.rates import StagedRate, drop_rates, staged
-from jaxreg._depth.residual import (
+from jaxreg._depth.gate.draws import sample_gate, sample_layers
+from jaxreg._depth.gate.rates import StagedRate, drop_rates, staged
+from jaxreg._depth.gate.residual import (
     drop_path,
     gated_residual,
     layer_drop,
     residual,
     residual_with_state,
 )
-from jaxreg._depth.scan_layers import scan_layers
+from jaxreg._depth.model.gate_residuals import gate_residuals
+from jaxreg._depth.stack.scan_layers import scan_layers
 from jaxreg._jax.backend import using_cpu_path
 from jaxreg._jax.remat import Remat
 from jaxreg._norm.norm import (

@@ -17,7 +17,7 @@ MAY_IMPORT = {
 
 
 def imports(package):
-    for path in (ROOT / "jaxreg" / package).glob("*.py"):
+    for path in (ROOT / "jaxreg" / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -52,7 +52,7 @@ def test_the_core_needs_only_jax(package):
 
 
 def test_no_library_code_asks_for_the_backend_while_tracing():
-    files = set(ROOT.glob("jaxreg/*/*.py")) - set(ROOT.glob("jaxreg/cli/*.py"))
+    files = set(ROOT.glob("jaxreg/**/*.py")) - set(ROOT.glob("jaxreg/cli/*.py"))
     assert not [file for file in files if "default_backend" in file.read_text()]
 
 

@@ -13,7 +13,7 @@ from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Rate
 from jaxreg._core.scaling import rescaled, scaled
 from jaxreg._core.sharding import beside, example_keys, mapped_axes
-from jaxreg._depth.gates import mean_kept
+from jaxreg._depth.gate.draws import mean_kept
 
 
 def drop_tokens(

@@ -1,6 +1,6 @@
 """What gates do to a model, whether they help, and whether a compiled program really skips."""
 
-from jaxreg._depth.model import FoundResidual, find_residuals
+from jaxreg._depth.model.table import FoundResidual, find_residuals
 from jaxreg.analysis._compare import compare
 from jaxreg.analysis._comparison import Comparison
 from jaxreg.analysis._ensembles import (

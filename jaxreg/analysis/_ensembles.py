@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from jaxreg._core import checks
 from jaxreg._core.checks import StackMode
 from jaxreg._core.types import Host, PyTree, X
-from jaxreg._depth.gates import mean_depth
+from jaxreg._depth.gate.draws import mean_depth
 from jaxreg._jax.tracing import holds_tracer
 
 MAX_DEPTH = 20

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 from jax.extend import core
 
-from jaxreg._depth.finder import masked_sums
+from jaxreg._depth.model.finder import masked_sums
 from jaxreg._jax.marks import Mark, nothing_dropped, read_marks
 from jaxreg._jax.tracing import equations
 from jaxreg.analysis._hlo import Operation, heavy_operations

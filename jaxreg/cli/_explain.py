@@ -15,9 +15,9 @@ from rich.console import Console
 import jaxreg
 from jaxreg import Scaling, Schedule, StackMode
 from jaxreg._core import checks
-from jaxreg._depth import rows as row_skipping
-from jaxreg._depth.gates import mean_depth
-from jaxreg._depth.scans import rows_computed
+from jaxreg._depth.gate import rows as row_skipping
+from jaxreg._depth.gate.draws import mean_depth
+from jaxreg._depth.stack.scans import rows_computed
 from jaxreg.analysis import depth_distribution, enumerate_gates
 from jaxreg.analysis._skip_report import short_stack, too_few_rows
 from jaxreg.cli._console import UsageError, make_console, parse, print_table, save_plot

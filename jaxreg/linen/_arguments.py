@@ -6,7 +6,7 @@ from flax.core import FrozenDict, unfreeze
 
 from jaxreg._core import checks
 from jaxreg._core.types import Key, PyTree
-from jaxreg._depth.gating import Gating
+from jaxreg._depth.gate.options import GateOptions
 
 
 def resolve_flag(module: nn.Module, name: str, given: bool | None) -> bool:
@@ -19,19 +19,19 @@ def key_for(module: nn.Module, given: Key, *, draws: bool) -> Key:
     return module.make_rng(module.rng_collection) if draws and given is None else given
 
 
-def gating_of(module: nn.Module, deterministic: bool | None) -> Gating:
+def gating_of(module: nn.Module, deterministic: bool | None) -> GateOptions:
     def thawed(name: str) -> PyTree:
         # Linen freezes the dicts in a field, which then match none of the caller's.
         axes = getattr(module, name)
         return jax.tree.map(unfreeze, axes, is_leaf=lambda node: isinstance(node, FrozenDict))
 
     flag = resolve_flag(module, "deterministic", deterministic)
-    return Gating.of(
+    return GateOptions.of(
         vars(module), deterministic=flag, in_axes=thawed("in_axes"), aux_axes=thawed("aux_axes")
     )
 
 
-def offered_flag(inner: object, gating: Gating) -> bool | None:
+def offered_flag(inner: object, options: GateOptions) -> bool | None:
     """Linen refuses a flag that a module has from both its constructor and its call."""
     owner = getattr(inner, "__self__", inner)
-    return gating.deterministic if getattr(owner, "deterministic", None) is None else None
+    return options.deterministic if getattr(owner, "deterministic", None) is None else None

@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._core.types import Fn, HasAux, Host, Key, PyTree, Shortcut, Stream, X
-from jaxreg._depth.rates import RateLike
-from jaxreg._depth.residual import drop_path
-from jaxreg._depth.rows import by_name
+from jaxreg._depth.gate.rates import RateLike
+from jaxreg._depth.gate.residual import drop_path
+from jaxreg._depth.gate.rows import by_name
 from jaxreg._flax.signatures import check_named_axes, named_by
 from jaxreg._jax.remat import Remat
 from jaxreg.linen._arguments import gating_of, key_for, offered_flag, resolve_flag
@@ -82,10 +82,10 @@ class _Wrapper(nn.Module, Generic[HasAux]):
         Returns:
           The output, or `(output, aux)` with `has_aux`.
         """
-        gating, inner = gating_of(self, deterministic), getattr(self, self._inner)
+        options, inner = gating_of(self, deterministic), getattr(self, self._inner)
         check_named_axes([inner], self.in_axes)
-        kwargs |= named_by(inner, len(args), deterministic=offered_flag(inner, gating))
-        key = key_for(self, gate_key, draws=gate is None and not gating.deterministic)
+        kwargs |= named_by(inner, len(args), deterministic=offered_flag(inner, options))
+        key = key_for(self, gate_key, draws=gate is None and not options.deterministic)
 
         def call(own: nn.Module, /, *args: object, **kwargs: object) -> PyTree:
             return getattr(own, self._inner)(*args, **kwargs)
@@ -93,7 +93,7 @@ class _Wrapper(nn.Module, Generic[HasAux]):
         rate = self.rate if rate is None else rate
         shortcut, whole = getattr(self, "shortcut", None), self._inner == "layer"
         return run(
-            key, call, self, x, args, kwargs, gating, rate, gate, shortcut=shortcut, whole=whole
+            key, call, self, x, args, kwargs, options, rate, gate, shortcut=shortcut, whole=whole
         )
 
 

@@ -22,12 +22,12 @@ from jaxreg._core.types import (
     WithState,
     X,
 )
-from jaxreg._depth import streams
-from jaxreg._depth.arms import Arms, Block, Inputs
-from jaxreg._depth.gate_residuals import ModelGating, Where
-from jaxreg._depth.gating import GatesLike, Gating, LayerDropKeywords, ResidualKeywords
-from jaxreg._depth.rates import RateLike, RatesLike
-from jaxreg._depth.residual import gated
+from jaxreg._depth.gate import streams
+from jaxreg._depth.gate.arms import Arms, Block, Inputs
+from jaxreg._depth.gate.options import GateOptions, GatesLike, LayerDropKeywords, ResidualKeywords
+from jaxreg._depth.gate.rates import RateLike, RatesLike
+from jaxreg._depth.gate.residual import gated
+from jaxreg._depth.model.gate_residuals import ModelGating, Where
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._jax.remat import Remat
 
@@ -94,8 +94,8 @@ def residual(
       >>> list(Block().init(jax.random.key(0), jax.numpy.ones(2))["params"])
       ['Dense_0']
     """
-    gating = Gating.of(locals())
-    return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, shortcut=shortcut)
+    options = GateOptions.of(locals())
+    return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, shortcut=shortcut)
 
 
 # fmt: off
@@ -158,8 +158,8 @@ def layer_drop(
       >>> list(Block().init(jax.random.key(0), jax.numpy.ones(2))["params"])
       ['Dense_0']
     """
-    gating = Gating.of(locals())
-    return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, whole=True)
+    options = GateOptions.of(locals())
+    return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, whole=True)
 
 
 def gate_residuals(
@@ -201,16 +201,16 @@ def gate_residuals(
       >>> nn.Dense(2).apply(nn.Dense(2).init(jax.random.key(0), x), x, method=forward).tolist()
       [1.0, 1.0]
     """
-    gating = ModelGating.of(locals())
+    options = ModelGating.of(locals())
     _check_bound(module)
-    if gating.changes_nothing or module.is_initializing():
+    if options.changes_nothing or module.is_initializing():
         return fn(module, x, *args)
 
     def carry(pure: Pure, variables: BranchState, rngs: PyTree) -> PyTree:
         def call(x: Stream, variables: BranchState) -> PyTree:
             return pure(variables, rngs, lambda own: fn(own, x, *args))
 
-        return gating(call, x, variables)
+        return options(call, x, variables)
 
     return lifted(carry, module)
 
@@ -231,7 +231,7 @@ def run(
     x: Stream,
     args: Args,
     kwargs: Kwargs,
-    gating: Gating,
+    options: GateOptions,
     rate: RateLike,
     gate: ArrayLike | None,
     *,
@@ -249,11 +249,11 @@ def run(
 
         block = Block.of(branch, Inputs(variables, args, kwargs), shortcut, whole=whole)
         if not module.is_initializing():
-            return gated(key, block, x, gating, rate, gate)
+            return gated(key, block, x, options, rate, gate)
         # Parameters made behind a gate would come back as zeros whenever it is off.
         stream = streams.checked("x", x)
-        factor = dataclasses.replace(gating, deterministic=True).gate(None, stream, rate).factor
-        y, aux, changes = Arms(block, stream, factor, gating).kept()
-        return ((y, aux) if gating.has_aux else y), changes.applied_to(variables)
+        factor = dataclasses.replace(options, deterministic=True).gate(None, stream, rate).factor
+        y, aux, changes = Arms(block, stream, factor, options).kept()
+        return ((y, aux) if options.has_aux else y), changes.applied_to(variables)
 
     return lifted(carry, module)

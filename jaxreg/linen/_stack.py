@@ -13,10 +13,10 @@ import numpy as np
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Scaling, StackMode
 from jaxreg._core.types import BranchState, HasAux, Host, PyTree, Stream, WithState, X
-from jaxreg._depth.gating import GatesLike
-from jaxreg._depth.rates import RatesLike, checked_rates
-from jaxreg._depth.rows import by_name
-from jaxreg._depth.stack import Stack
+from jaxreg._depth.gate.options import GatesLike
+from jaxreg._depth.gate.rates import RatesLike, checked_rates
+from jaxreg._depth.gate.rows import by_name
+from jaxreg._depth.stack.layers import Stack
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._flax.signatures import blocks_of, call_block, check_named_axes, takes_scale
 from jaxreg._jax.remat import Remat
@@ -125,13 +125,13 @@ class LayerStack(nn.Module, Generic[HasAux]):
         Returns:
           The output, or a tuple of it and the `aux`, gates and streams that were asked for.
         """
-        gating, length = gating_of(self, deterministic), self._length()
+        options, length = gating_of(self, deterministic), self._length()
         rates = self.rates if rates is None else rates
-        stack = Stack.of(locals(), gating=gating, depth=length)
+        stack = Stack.of(locals(), options=options, depth=length)
         if self.is_initializing():
             # Parameters made behind a gate would come back as zeros wherever it is off.
-            inference = dataclasses.replace(gating, deterministic=True)
-            stack = dataclasses.replace(stack, gating=inference, gates=None, layers=None)
+            inference = dataclasses.replace(options, deterministic=True)
+            stack = dataclasses.replace(stack, options=inference, gates=None, layers=None)
         key = self.make_rng(self.rng_collection) if stack.needs_key else None
         axis = {nn.PARTITION_NAME: self.partition_name}
 
@@ -143,7 +143,7 @@ class LayerStack(nn.Module, Generic[HasAux]):
                     parts = blocks_of(stack.layer, self.pattern)
                     check_named_axes(parts, self.in_axes)
                     own = args if takes_scale(parts[index], self.scaling) else args[1:]
-                    flag = offered_flag(parts[index], gating)
+                    flag = offered_flag(parts[index], options)
                     return call_block(parts, index, x, own, kwargs, deterministic=flag)
 
                 # Linen's counters start again for each block, so its keys must differ.

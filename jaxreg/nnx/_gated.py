@@ -13,8 +13,8 @@ from flax import nnx
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, StackMode
 from jaxreg._core.types import PyTree
-from jaxreg._depth.gating import Gating
-from jaxreg._depth.rates import Rate, RateLike, checked_rate, value_of
+from jaxreg._depth.gate.options import GateOptions
+from jaxreg._depth.gate.rates import Rate, RateLike, checked_rate, value_of
 from jaxreg._jax.remat import Remat
 from jaxreg._jax.tracing import is_traced
 from jaxreg.nnx._arguments import Rngs, Stochastic, resolve_flag
@@ -82,8 +82,8 @@ class Skipping(Gated):
         self.axis_name = axis_name
         self.remat = remat
 
-    def _gating(self, deterministic: bool | None) -> Gating:
-        return Gating.of(
+    def _gating(self, deterministic: bool | None) -> GateOptions:
+        return GateOptions.of(
             vars(self),
             deterministic=resolve_flag(self, "deterministic", deterministic),
             in_axes=getattr(self.in_axes, "axes", self.in_axes),

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling
 from jaxreg._core.types import Fn, HasAux, Host, PyTree, Shortcut, Stream, X
-from jaxreg._depth.rates import RateLike, checked_rate
-from jaxreg._depth.residual import drop_path
+from jaxreg._depth.gate.rates import RateLike, checked_rate
+from jaxreg._depth.gate.residual import drop_path
 from jaxreg._flax.signatures import check_named_axes, named_by
 from jaxreg._jax.remat import Remat
 from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag
@@ -95,16 +95,16 @@ class _Wrapper(Skipping, Generic[HasAux]):
         Returns:
           The output, or `(output, aux)` with `has_aux`.
         """
-        gating, inner = self._gating(deterministic), getattr(self, self._inner)
-        check_named_axes([inner], gating.in_axes)
-        named = named_by(inner, len(args), deterministic=gating.deterministic, rngs=rngs)
+        options, inner = self._gating(deterministic), getattr(self, self._inner)
+        check_named_axes([inner], options.in_axes)
+        named = named_by(inner, len(args), deterministic=options.deterministic, rngs=rngs)
         for_gate, for_inner = self._shared_out(rngs, inner_takes_it="rngs" in named)
         kwargs |= named | ({"rngs": for_inner} if "rngs" in named else {})
         rate = checked_rate(self._current_rates() if rate is None else rate)
-        key = None if gating.deterministic or gate is not None else next_key(self, for_gate)
+        key = None if options.deterministic or gate is not None else next_key(self, for_gate)
         shortcut, whole = self.shortcut, self._inner == "layer"
         return run(
-            key, call, inner, x, args, kwargs, gating, rate, gate, shortcut=shortcut, whole=whole
+            key, call, inner, x, args, kwargs, options, rate, gate, shortcut=shortcut, whole=whole
         )
 
 

@@ -21,11 +21,11 @@ from jaxreg._core.types import (
     Stream,
     X,
 )
-from jaxreg._depth.arms import Block, Branch, Inputs
-from jaxreg._depth.gate_residuals import ModelGating, Where
-from jaxreg._depth.gating import GatesLike, Gating, LayerDropKeywords, ResidualKeywords
-from jaxreg._depth.rates import RateLike, RatesLike
-from jaxreg._depth.residual import gated
+from jaxreg._depth.gate.arms import Block, Branch, Inputs
+from jaxreg._depth.gate.options import GateOptions, GatesLike, LayerDropKeywords, ResidualKeywords
+from jaxreg._depth.gate.rates import RateLike, RatesLike
+from jaxreg._depth.gate.residual import gated
+from jaxreg._depth.model.gate_residuals import ModelGating, Where
 from jaxreg._jax.remat import Remat
 
 
@@ -87,8 +87,8 @@ def residual(
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
     """
-    gating = Gating.of(locals())
-    return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, shortcut=shortcut)
+    options = GateOptions.of(locals())
+    return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, shortcut=shortcut)
 
 
 # fmt: off
@@ -148,8 +148,8 @@ def layer_drop(
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
     """
-    gating = Gating.of(locals())
-    return run(key, fn, module, x, args, kwargs or {}, gating, rate, gate, whole=True)
+    options = GateOptions.of(locals())
+    return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, whole=True)
 
 
 def gate_residuals(
@@ -191,12 +191,12 @@ def gate_residuals(
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
     """
-    gating = ModelGating.of(locals())
-    if gating.changes_nothing:
+    options = ModelGating.of(locals())
+    if options.changes_nothing:
         return fn(module, x, *args)
 
     def gated_model(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
-        return gating(lambda x, state: pure(state, x, *args), x, state)
+        return options(lambda x, state: pure(state, x, *args), x, state)
 
     return _lifted(gated_model, fn, module, args, {})
 
@@ -208,7 +208,7 @@ def run(
     x: Stream,
     args: Args,
     kwargs: Kwargs,
-    gating: Gating,
+    options: GateOptions,
     rate: RateLike,
     gate: ArrayLike | None,
     *,
@@ -221,7 +221,7 @@ def run(
 
     def carry(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
         block = Block.of(pure, Inputs(state, args, kwargs), shortcut, whole=whole)
-        return gated(key, block, x, gating, rate, gate)
+        return gated(key, block, x, options, rate, gate)
 
     return _lifted(carry, fn, module, args, kwargs)
 

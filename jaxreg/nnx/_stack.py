@@ -12,9 +12,9 @@ from flax import nnx
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Scaling, StackMode
 from jaxreg._core.types import HasAux, Host, PyTree, Stream, X
-from jaxreg._depth.gating import GatesLike
-from jaxreg._depth.rates import RatesLike, checked_rates
-from jaxreg._depth.stack import Stack, stacked_depth
+from jaxreg._depth.gate.options import GatesLike
+from jaxreg._depth.gate.rates import RatesLike, checked_rates
+from jaxreg._depth.stack.layers import Stack, stacked_depth
 from jaxreg._flax.signatures import blocks_of, call_block, check_named_axes, named_by, takes_scale
 from jaxreg._jax.remat import Remat
 from jaxreg.nnx._arguments import Rngs, next_key
@@ -140,9 +140,9 @@ class LayerStack(Skipping, Generic[HasAux]):
         Returns:
           The output, or a tuple of it and the `aux`, gates and streams that were asked for.
         """
-        gating, parts = self._gating(deterministic), blocks_of(self.blocks, self.pattern)
+        options, parts = self._gating(deterministic), blocks_of(self.blocks, self.pattern)
         rates = self._current_rates() if rates is None else rates
-        stack = Stack.of(locals(), gating=gating, depth=self.length)
+        stack = Stack.of(locals(), options=options, depth=self.length)
         takes_rngs = any(named_by(part, 0, rngs=rngs) for part in parts)
         for_gates, for_layers = self._shared_out(rngs, inner_takes_it=takes_rngs)
         key = next_key(self, for_gates) if stack.needs_key else None
@@ -155,7 +155,7 @@ class LayerStack(Skipping, Generic[HasAux]):
             args = args if takes_scale(parts[index], self.scaling) else args[1:]
             streams = {name: keys[index] for name, keys in own["keys"].items()}
             offered = {
-                "deterministic": gating.deterministic,
+                "deterministic": options.deterministic,
                 "rngs": nnx.Rngs(**streams) if streams else None,
             }
             y = call_block(parts, index, x, args, kwargs, **offered)

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreg
-from jaxreg._depth.finder import masked_sums
+from jaxreg._depth.model.finder import masked_sums
 from jaxreg.analysis import find_residuals
 from tests.helpers import KEY, assert_close, needs_four_devices, normal
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxreg
-from jaxreg._depth.graph import Graph
+from jaxreg._depth.model.graph import Graph
 from jaxreg.analysis import find_residuals
 from tests.helpers import KEY, assert_close, normal
 

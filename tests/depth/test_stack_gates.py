@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxreg import drop_rates, sample_layers
-from jaxreg._depth.gates import mean_depth
+from jaxreg._depth.gate.draws import mean_depth
 from tests.helpers import KEY, keys
 
 draw = jax.jit(jax.vmap(sample_layers, (0, None)))

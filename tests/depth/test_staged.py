@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxreg
 from jaxreg import drop_rates, scan_layers, staged
-from jaxreg._depth.scans import rows_computed
+from jaxreg._depth.stack.scans import rows_computed
 from jaxreg.analysis import skip_report
 from tests.helpers import KEY, assert_close, keys, normal
 

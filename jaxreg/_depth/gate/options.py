@@ -15,9 +15,9 @@ from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, StackMode
 from jaxreg._core.scaling import scale_factor
 from jaxreg._core.sharding import Shards, checked_for_rows, mapped_axes
 from jaxreg._core.types import Key, Kwargs, PyTree, Shortcut, Stream
-from jaxreg._depth import streams
-from jaxreg._depth.gates import Array, Gate, sample_gate, sample_layers, shared_if_equal
-from jaxreg._depth.rates import Rate, RateLike, Rates, checked_rate, floors_of, value_of
+from jaxreg._depth.gate import streams
+from jaxreg._depth.gate.draws import Array, Gate, sample_gate, sample_layers, shared_if_equal
+from jaxreg._depth.gate.rates import Rate, RateLike, Rates, checked_rate, floors_of, value_of
 from jaxreg._jax.marks import nothing_dropped
 from jaxreg._jax.remat import Remat
 from jaxreg._jax.tracing import holds_tracer
@@ -59,7 +59,7 @@ class ByName:
 
 
 @dataclasses.dataclass(kw_only=True)
-class Gating(ByName):
+class GateOptions(ByName):
     """The keywords of `residual` that say how gates are drawn and run, checked once."""
 
     mode: StackMode

@@ -19,12 +19,12 @@ from jaxreg._core.types import (
     WithState,
     X,
 )
-from jaxreg._depth.arms import Branch, pair
-from jaxreg._depth.gating import GatesLike, Gating, Keywords
-from jaxreg._depth.rates import RatesLike
-from jaxreg._depth.stack import Stack
-from jaxreg._depth.state import same_structure
-from jaxreg._depth.streams import fresh
+from jaxreg._depth.gate.arms import Branch, pair
+from jaxreg._depth.gate.options import GateOptions, GatesLike, Keywords
+from jaxreg._depth.gate.rates import RatesLike
+from jaxreg._depth.gate.state import same_structure
+from jaxreg._depth.gate.streams import fresh
+from jaxreg._depth.stack.layers import Stack
 from jaxreg._jax.remat import Remat
 
 
@@ -148,7 +148,7 @@ def scan_layers(
             f"layer is a {type(layer).__name__}, but must be a function of (params, x, scale), or "
             "a list of such functions."
         )
-    stack = Stack.of(locals(), gating=Gating.of(locals()))
+    stack = Stack.of(locals(), options=GateOptions.of(locals()))
     blocks = [_block(fn) for fn in pattern]
     out, after = stack(key, blocks, {"params": params, "state": state}, x, args, kwargs or {})
     return out if state is None else (out, after["state"])

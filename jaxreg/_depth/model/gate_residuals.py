@@ -13,16 +13,17 @@ import numpy as np
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
 from jaxreg._core.types import BranchState, Fn, Key, PyTree, Stream, WithState
-from jaxreg._depth import engine, resizing, streams
-from jaxreg._depth.arms import Block, Inputs
-from jaxreg._depth.finder import Branch, Plan
-from jaxreg._depth.gates import Gate
-from jaxreg._depth.gating import ByName, GatesLike, Gating
-from jaxreg._depth.graph import Graph, Node, Values, run
-from jaxreg._depth.model import Call, FoundResidual, Model, Residuals, with_state
-from jaxreg._depth.rates import Rates, RatesLike, StagedRate, checked_rates, drop_rates
-from jaxreg._depth.resizing import Layout
-from jaxreg._depth.scans import scan_gates
+from jaxreg._depth.gate import engine, streams
+from jaxreg._depth.gate.arms import Block, Inputs
+from jaxreg._depth.gate.draws import Gate
+from jaxreg._depth.gate.options import ByName, GateOptions, GatesLike
+from jaxreg._depth.gate.rates import Rates, RatesLike, StagedRate, checked_rates, drop_rates
+from jaxreg._depth.model import resizing
+from jaxreg._depth.model.finder import Branch, Plan
+from jaxreg._depth.model.graph import Graph, Node, Values, run
+from jaxreg._depth.model.resizing import Layout
+from jaxreg._depth.model.table import Call, FoundResidual, Model, Residuals, with_state
+from jaxreg._depth.stack.scans import scan_gates
 from jaxreg._jax.remat import Remat
 
 Where = Callable[[FoundResidual], bool] | None
@@ -84,8 +85,8 @@ def gate_residuals(
     References:
       Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = ModelGating.of(locals())
-    y, after = gating(with_state(fn, args, state), x, state)
+    options = ModelGating.of(locals())
+    y, after = options(with_state(fn, args, state), x, state)
     return y if state is None else (y, after)
 
 
@@ -108,7 +109,7 @@ class ModelGating(ByName):
     def __post_init__(self) -> None:
         checks.options(mode=self.mode, execution=self.execution)
         checks.choice("schedule", self.schedule, Schedule)
-        self._gating = Gating.of(vars(self), in_axes=0)
+        self._gating = GateOptions.of(vars(self), in_axes=0)
         if not (self.where is None or callable(self.where)):
             raise TypeError(
                 f"where={self.where!r} is not a function. Pass one that takes an entry of "
@@ -184,7 +185,7 @@ class ModelGating(ByName):
 class _Runner:
     """Runs one plan. `at(n)` is its graph for `n` rows, and `rows` is None for batch gates."""
 
-    gating: Gating
+    options: GateOptions
     plan: Plan
     at: Callable[[int], Graph]
     rows: int | None
@@ -264,7 +265,7 @@ class _Runner:
             runner = _Runner(self._deferring(), plan, at, self.rows, runs)
             return node.checkpointed(lambda: runner(inputs, olds, gates, chosen))()
 
-        runner = _Runner(self.gating, plan, at, self.rows, runs)
+        runner = _Runner(self.options, plan, at, self.rows, runs)
         (start, end), args = node.scan_parts(), list(inputs())
         carried = end - start
         anywhere = np.asarray(chosen.reshape(params["length"], -1).any(axis=0))
@@ -284,10 +285,10 @@ class _Runner:
         )
         return [*carry, *in_order(ys)]
 
-    def _deferring(self) -> Gating:
+    def _deferring(self) -> GateOptions:
         """Where the model has a checkpoint, its policy decides what is saved."""
-        is_auto = self.gating.remat == "auto"
-        return dataclasses.replace(self.gating, remat=False) if is_auto else self.gating
+        is_auto = self.options.remat == "auto"
+        return dataclasses.replace(self.options, remat=False) if is_auto else self.options
 
     def _gated(
         self,
@@ -327,9 +328,9 @@ class _Runner:
         # A value that is sown has no old one, and is zero when its branch is dropped.
         state = {i: olds[i] for i in branch.writes if i in olds}
         has_checkpoint = any(node.name == "remat2" for node in branch.nodes)
-        gating = self._deferring() if has_checkpoint else self.gating
+        options = self._deferring() if has_checkpoint else self.options
         try:
-            y, _, changes = engine.run(gate, Block.of(call, Inputs(state, args, {})), x, gating)
+            y, _, changes = engine.run(gate, Block.of(call, Inputs(state, args, {})), x, options)
         except (TypeError, ValueError) as error:
             error.add_note(f"This is in the branch of the sum at {branch.sum.source}.")
             raise

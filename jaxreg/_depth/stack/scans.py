@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._core.types import PyTree
-from jaxreg._depth.gates import Array, Gate, subset_size, where_kept
+from jaxreg._depth.gate.draws import Array, Gate, subset_size, where_kept
 from jaxreg._jax.gathers import take_rows, with_tangent_of
 from jaxreg._jax.tracing import is_traced
 

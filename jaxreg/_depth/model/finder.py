@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxreg._depth.graph import Graph, Node
+from jaxreg._depth.model.graph import Graph, Node
 from jaxreg._jax.marks import read_marks
 
 # These change how a value is stored, named or laid out, and not what it holds.

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core.types import Args, BranchState, Kwargs, PyTree, Shortcut, Stream, WithState
-from jaxreg._depth import rows, streams
-from jaxreg._depth.gates import Array, where_kept
-from jaxreg._depth.gating import Gating
-from jaxreg._depth.state import Changes, zeros
+from jaxreg._depth.gate import rows, streams
+from jaxreg._depth.gate.draws import Array, where_kept
+from jaxreg._depth.gate.options import GateOptions
+from jaxreg._depth.gate.state import Changes, zeros
 from jaxreg._jax.tracing import Traced, cast_like
 
 # branch(state, x, *args, **kwargs) -> (y, state), or ((y, aux), state) with has_aux
@@ -53,8 +53,10 @@ class Outcome(NamedTuple):
 class Arms:
     """A block applied to one input."""
 
-    def __init__(self, block: Block, x: Stream, factor: float | Array, gating: Gating) -> None:
-        self.block, self.x, self.factor, self.gating = block, x, factor, gating
+    def __init__(
+        self, block: Block, x: Stream, factor: float | Array, options: GateOptions
+    ) -> None:
+        self.block, self.x, self.factor, self.options = block, x, factor, options
         base = block.shortcut(streams.fresh(x)) if callable(block.shortcut) else block.shortcut
         self.base = x if base is None else streams.checked("shortcut", base)
 
@@ -86,7 +88,7 @@ class Arms:
         def select(new: jax.Array, old: jax.Array) -> jax.Array:
             return where_kept(kept, new, cast_like(old, jax.typeof(new)))
 
-        aux = rows.map_aux(zero_dropped, aux, self.gating.aux_axes, seen)
+        aux = rows.map_aux(zero_dropped, aux, self.options.aux_axes, seen)
         return Outcome(jax.tree.map(select, self._joined(y), self.base), aux, changes)
 
     def check_batch(self, batch: int) -> None:
@@ -98,9 +100,9 @@ class Arms:
                     "mode='batch'."
                 )
         # Masking gathers nothing, but a wrong in_axes should not wait for the day of skipping.
-        if self.gating.in_axes is not None:
+        if self.options.in_axes is not None:
             _, args, kwargs = self.block.read()
-            rows.map_arguments(lambda value, _: value, args, kwargs, self.gating.in_axes, batch)
+            rows.map_arguments(lambda value, _: value, args, kwargs, self.options.in_axes, batch)
 
     def _joined(self, y: Stream) -> Stream:
         join = streams.replaced if self.block.whole else streams.added
@@ -111,7 +113,7 @@ class Arms:
             return order.gather(value, size, axis)
 
         state, args, kwargs = self.block.read()
-        args, kwargs = rows.map_arguments(gather, args, kwargs, self.gating.in_axes, batch)
+        args, kwargs = rows.map_arguments(gather, args, kwargs, self.options.in_axes, batch)
         x, seen = jax.tree.map(gather, self.x), size * order.shards.count
         try:
             return self._run_branch(x, Inputs(state, args, kwargs), seen)
@@ -128,7 +130,7 @@ class Arms:
         y, after = self.block.branch(*streams.fresh((state, x)), *args, **kwargs)
         y, aux = (
             pair(y, "With has_aux=True the branch", "(y, aux)")
-            if self.gating.has_aux
+            if self.options.has_aux
             else (y, None)
         )
         changes = Changes.between(state, after)

@@ -11,12 +11,12 @@ from typing import overload
 import jax
 
 from jaxreg._core.types import BranchState, Fn, PyTree, Stream, WithState
-from jaxreg._depth import resizing
-from jaxreg._depth.arms import pair
-from jaxreg._depth.finder import Plan
-from jaxreg._depth.graph import Graph, own_line
-from jaxreg._depth.state import by_path, same_structure
-from jaxreg._depth.streams import fresh
+from jaxreg._depth.gate.arms import pair
+from jaxreg._depth.gate.state import by_path, same_structure
+from jaxreg._depth.gate.streams import fresh
+from jaxreg._depth.model import resizing
+from jaxreg._depth.model.finder import Plan
+from jaxreg._depth.model.graph import Graph, own_line
 from jaxreg._flax.closures import refuse_captured_state
 
 Call = Callable[[Stream, BranchState], WithState]  # call(x, state) -> (y, state)

@@ -11,11 +11,11 @@ from jax import lax
 from jaxreg._core.sharding import Shards, agreed_gate, mapped_axes
 from jaxreg._core.types import PyTree, Stream
 from jaxreg._cpu import rewritten
-from jaxreg._depth import rows, streams
-from jaxreg._depth.arms import Arms, Block, Outcome
-from jaxreg._depth.gates import Array, Gate, mean_kept, subset_size
-from jaxreg._depth.gating import Gating
-from jaxreg._depth.state import by_path
+from jaxreg._depth.gate import rows, streams
+from jaxreg._depth.gate.arms import Arms, Block, Outcome
+from jaxreg._depth.gate.draws import Array, Gate, mean_kept, subset_size
+from jaxreg._depth.gate.options import GateOptions
+from jaxreg._depth.gate.state import by_path
 from jaxreg._flax.closures import refuse_captured_state
 from jaxreg._jax import effects
 from jaxreg._jax.marks import mark
@@ -23,23 +23,23 @@ from jaxreg._jax.remat import Remat, checkpointed
 from jaxreg._jax.tracing import Traced, cast_like, is_staging, is_traced, trace
 
 
-def run(gate: Gate, block: Block, x: Stream, gating: Gating) -> Outcome:
+def run(gate: Gate, block: Block, x: Stream, options: GateOptions) -> Outcome:
     """The block's output, its `aux`, and what it changed of its state."""
-    arms = Arms(block, x, gate.factor, gating)
+    arms = Arms(block, x, gate.factor, options)
     if gate.kept is None:
-        remat = False if gating.remat == "auto" else gating.remat
+        remat = False if options.remat == "auto" else options.remat
         return _always(_traced(arms.kept), remat)() if is_staging() else arms.kept()
     if gate.settled:
-        return _always(_traced(arms.kept), gating.remat)()
+        return _always(_traced(arms.kept), options.remat)()
     if gate.settled is False:
         return _by_batch(arms, gate, np.asarray(False))
     return (_by_rows if gate.kept.ndim else _by_batch)(arms, gate, gate.kept)
 
 
 def _by_batch(arms: Arms, gate: Gate, kept: Array) -> Outcome:
-    arm, remat, mapped = _traced(arms.kept), arms.gating.remat, _mapped(arms)
+    arm, remat, mapped = _traced(arms.kept), arms.options.remat, _mapped(arms)
     _refuse_state_in_gradients(arm)
-    if arms.gating.execution == "mask" and effects.writes_refs(arm.jaxpr):
+    if arms.options.execution == "mask" and effects.writes_refs(arm.jaxpr):
         raise ValueError(
             "execution='mask' runs a dropped branch, whose writes to a Ref could not be undone. "
             "Use execution='skip', or return the state through residual_with_state."
@@ -48,7 +48,7 @@ def _by_batch(arms: Arms, gate: Gate, kept: Array) -> Outcome:
         # An eager conditional would compile at every call.
         return _always(arm, remat)() if kept else arms.dropped(arm)
     kept = agreed_gate(jnp.asarray(kept), mapped)
-    if arms.gating.execution != "mask":
+    if arms.options.execution != "mask":
         branch = checkpointed(arm, "dots" if remat == "auto" else remat, prevent_cse=False)
         with mark("skip_batch", arms=gate.odds):
             return lax.cond(kept, branch, lambda: arms.dropped(arm))
@@ -57,14 +57,14 @@ def _by_batch(arms: Arms, gate: Gate, kept: Array) -> Outcome:
 
 
 def _by_rows(arms: Arms, gate: Gate, kept: Array) -> Outcome:
-    gating = arms.gating
+    options = arms.options
     arms.check_batch(len(kept))
-    skips = gating.execution == "skip" or (gating.execution == "auto" and gate.mode == "subset")
+    skips = options.execution == "skip" or (options.execution == "auto" and gate.mode == "subset")
     if not skips or len(kept) == 0:
         with mark("mask_rows"):
             return _unless_none_kept(arms, _traced(lambda: arms.kept_rows(kept)), kept)
-    order = rows.Rows(kept, Shards.of(streams.leader(arms.x), gating.axis_name), _mapped(arms))
-    sizes = rows.capacities(order.length, gate.floors, recomputed=gating.remat == "auto")
+    order = rows.Rows(kept, Shards.of(streams.leader(arms.x), options.axis_name), _mapped(arms))
+    sizes = rows.capacities(order.length, gate.floors, recomputed=options.remat == "auto")
     if gate.mode != "subset" or not gate.floors:
         return _smallest_fit(arms, gate, kept, order, sizes)
     size = subset_size(order.length, min(gate.floors))
@@ -76,7 +76,7 @@ def _by_rows(arms: Arms, gate: Gate, kept: Array) -> Outcome:
     (arm,) = _sized(arms, kept, order, [size])
     with mark("subset", rows=order.length, size=size, rate=np.mean(gate.floors)):
         if gate.exact and mean_kept(order.length, max(gate.floors)) >= 1:
-            return _always(arm, gating.remat)()
+            return _always(arm, options.remat)()
         return _unless_none_kept(arms, arm, kept)
 
 
@@ -84,7 +84,7 @@ def _smallest_fit(
     arms: Arms, gate: Gate, kept: Array, order: rows.Rows, sizes: list[int], likely: int = 0
 ) -> Outcome:
     """Runs nothing if no row is kept, and otherwise the first capacity that holds the kept rows."""
-    sized, remat = _sized(arms, kept, order, sizes), arms.gating.remat
+    sized, remat = _sized(arms, kept, order, sizes), arms.options.remat
     _refuse_state_in_gradients(sized[0])
     index = order.smallest_fit([0, *sizes])
     if not is_traced(index):
@@ -138,7 +138,7 @@ def _new_shapes(arms: Arms, arm: Traced) -> dict[str, tuple[int, ...]]:
 def _unless_none_kept(arms: Arms, arm: Traced, kept: Array) -> Outcome:
     """Runs an arm with row gates, where a branch that no row keeps counts as dropped."""
     if effects.returns_state_as_gradient(arm.jaxpr):
-        return _always(arm, arms.gating.remat)()
+        return _always(arm, arms.options.remat)()
     return _masked(arms, arm, rows.most_anywhere(jnp.sum(kept), _mapped(arms)) > 0)
 
 
@@ -154,7 +154,7 @@ def _masked(arms: Arms, arm: Traced, kept: Array) -> Outcome:
         )
         return jnp.where(kept, value, lax.stop_gradient(value)) if differentiable else value
 
-    new = _always(arm, arms.gating.remat)(guard)
+    new = _always(arm, arms.options.remat)(guard)
     return jax.tree.map(lambda new, old: jnp.where(kept, new, old), new, arms.dropped(arm))
 
 
@@ -172,7 +172,7 @@ def _traced(arm: Callable[[], Outcome]) -> Traced:
 
 
 def _mapped(arms: Arms) -> tuple[str, ...]:
-    return mapped_axes(streams.leader(arms.x), arms.gating.axis_name)
+    return mapped_axes(streams.leader(arms.x), arms.options.axis_name)
 
 
 def _refuse_state_in_gradients(arm: Traced) -> None:

@@ -12,7 +12,14 @@ from jax.typing import ArrayLike
 
 from jaxreg._core import checks
 from jaxreg._core.checks import Mode, StackMode
-from jaxreg._depth.rates import Index, RateLike, RatesLike, checked_rate, checked_rates, value_of
+from jaxreg._depth.gate.rates import (
+    Index,
+    RateLike,
+    RatesLike,
+    checked_rate,
+    checked_rates,
+    value_of,
+)
 from jaxreg._jax import threefry
 
 Array = np.ndarray | jax.Array  # What NumPy holds is known at compile time.

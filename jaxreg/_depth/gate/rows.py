@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxreg._core.sharding import Shards
 from jaxreg._core.types import Args, Kwargs, PyTree
-from jaxreg._depth.gates import Array
+from jaxreg._depth.gate.draws import Array
 from jaxreg._jax.gathers import take_rows
 from jaxreg._jax.tracing import varying_axes
 

@@ -24,12 +24,12 @@ from jaxreg._core.types import (
     WithState,
     X,
 )
-from jaxreg._depth import engine, streams
-from jaxreg._depth.arms import Block, Branch, Inputs, pair
-from jaxreg._depth.gates import where_kept
-from jaxreg._depth.gating import Gating, Keywords, LayerDropKeywords, ResidualKeywords
-from jaxreg._depth.rates import RateLike
-from jaxreg._depth.state import same_structure
+from jaxreg._depth.gate import engine, streams
+from jaxreg._depth.gate.arms import Block, Branch, Inputs, pair
+from jaxreg._depth.gate.draws import where_kept
+from jaxreg._depth.gate.options import GateOptions, Keywords, LayerDropKeywords, ResidualKeywords
+from jaxreg._depth.gate.rates import RateLike
+from jaxreg._depth.gate.state import same_structure
 from jaxreg._jax.marks import mark
 from jaxreg._jax.remat import Remat
 
@@ -41,12 +41,12 @@ class _GivenKeywords(Keywords):
 
 
 def gated(
-    key: Key, block: Block, x: Stream, gating: Gating, rate: RateLike, gate: ArrayLike | None
+    key: Key, block: Block, x: Stream, options: GateOptions, rate: RateLike, gate: ArrayLike | None
 ) -> WithState:
     """Draws or accepts a gate, and runs `block` behind it. Returns its output and its state."""
     x = streams.checked("x", x)
-    y, aux, changes = engine.run(gating.gate(key, x, rate, gate), block, x, gating)
-    return ((y, aux) if gating.has_aux else y), changes.applied_to(block.read().state)
+    y, aux, changes = engine.run(options.gate(key, x, rate, gate), block, x, options)
+    return ((y, aux) if options.has_aux else y), changes.applied_to(block.read().state)
 
 
 def _stateless(branch: Fn) -> Branch:
@@ -143,9 +143,9 @@ def residual(
     References:
       Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    gating = Gating.of(locals())
+    options = GateOptions.of(locals())
     block = Block.of(_stateless(branch), Inputs(None, args, kwargs or {}), shortcut)
-    return gated(key, block, x, gating, rate, gate)[0]
+    return gated(key, block, x, options, rate, gate)[0]
 
 
 # fmt: off
@@ -210,9 +210,9 @@ def residual_with_state(
         y, new = pair(branch(*args, **kwargs), "The branch", "(y, state)")
         return y, same_structure(new, state, "The branch")
 
-    gating = Gating.of(locals())
+    options = GateOptions.of(locals())
     block = Block.of(checked, Inputs(state, args, kwargs or {}), shortcut)
-    return gated(key, block, x, gating, rate, gate)
+    return gated(key, block, x, options, rate, gate)
 
 
 # fmt: off
@@ -352,9 +352,9 @@ def layer_drop(
       Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
       https://arxiv.org/abs/1909.11556
     """
-    gating = Gating.of(locals())
+    options = GateOptions.of(locals())
     block = Block.of(_stateless(layer), Inputs(None, args, kwargs or {}), whole=True)
-    return gated(key, block, x, gating, rate, gate)[0]
+    return gated(key, block, x, options, rate, gate)[0]
 
 
 def drop_path(
@@ -387,9 +387,9 @@ def drop_path(
       >>> sorted(y.tolist())
       [0.0, 4.0, 4.0, 4.0]
     """
-    gating = Gating.of(locals())
+    options = GateOptions.of(locals())
     stream = streams.checked("y", y)
-    drawn = gating.gate(key, stream, rate, gate)
+    drawn = options.gate(key, stream, rate, gate)
 
     def masked(leaf: jax.Array) -> jax.Array:
         if streams.is_discrete(leaf, stream):

@@ -14,13 +14,14 @@ from jax import lax
 from jaxreg._core import checks
 from jaxreg._core.sharding import agreed_gate, mapped_axes
 from jaxreg._core.types import Args, BranchState, Key, Kwargs, PyTree, Stream, WithState
-from jaxreg._depth import engine, scans, streams
-from jaxreg._depth.arms import Block, Branch, Inputs, pair
-from jaxreg._depth.gates import Array, Gate, mean_depth, where_kept
-from jaxreg._depth.gating import ByName, GatesLike, Gating
-from jaxreg._depth.rates import RatesLike, checked_rates
-from jaxreg._depth.scans import Read, Slots
-from jaxreg._depth.state import Changes, by_path
+from jaxreg._depth.gate import engine, streams
+from jaxreg._depth.gate.arms import Block, Branch, Inputs, pair
+from jaxreg._depth.gate.draws import Array, Gate, mean_depth, where_kept
+from jaxreg._depth.gate.options import ByName, GateOptions, GatesLike
+from jaxreg._depth.gate.rates import RatesLike, checked_rates
+from jaxreg._depth.gate.state import Changes, by_path
+from jaxreg._depth.stack import scans
+from jaxreg._depth.stack.scans import Read, Slots
 from jaxreg._jax.gated_scan import gated_scan, suits_gated_scan
 from jaxreg._jax.gathers import with_tangent_of
 from jaxreg._jax.marks import mark
@@ -39,7 +40,7 @@ class _Outputs(NamedTuple):
 class Stack(ByName):
     """`x = block(x, scale) if gate else x`, for each block of each layer in turn."""
 
-    gating: Gating
+    options: GateOptions
     rates: RatesLike
     depth: int | None = None  # If None, the stacked arrays or the rates tell it.
     gates: GatesLike | None = None
@@ -50,7 +51,7 @@ class Stack(ByName):
 
     @property
     def needs_key(self) -> bool:
-        return not self.gating.deterministic and self.gates is None and self.layers is None
+        return not self.options.deterministic and self.gates is None and self.layers is None
 
     def __call__(
         self,
@@ -79,7 +80,7 @@ class Stack(ByName):
         gates = self._gates(key, x, depth, len(blocks))
 
         def layer(
-            x: Stream, read: Read, gates: Sequence[Gate], gating: Gating = self.gating
+            x: Stream, read: Read, gates: Sequence[Gate], options: GateOptions = self.options
         ) -> tuple[Stream, _Outputs]:
             aux: list[PyTree] = []
             done: Changes | None = None
@@ -90,8 +91,8 @@ class Stack(ByName):
                 return Inputs(own, args, dict(**kwargs, **keywords))
 
             for branch, gate in zip(blocks, gates, strict=True):
-                block = Block(_scaled(branch, gate.factor, gating.has_aux), inputs, whole=True)
-                y, own, new = engine.run(dataclasses.replace(gate, factor=1.0), block, x, gating)
+                block = Block(_scaled(branch, gate.factor, options.has_aux), inputs, whole=True)
+                y, own, new = engine.run(dataclasses.replace(gate, factor=1.0), block, x, options)
                 x, done = (
                     streams.same(y, x),
                     new.holding((done.values if done else {}) | new.values),
@@ -102,9 +103,9 @@ class Stack(ByName):
             return x, _Outputs(tuple(aux) if len(blocks) > 1 else aux[0], done, stream)
 
         each = [gates[i :: len(blocks)] for i in range(len(blocks))]
-        scan = _Scan(layer, x, (state, per_layer), each, self.gating)
+        scan = _Scan(layer, x, (state, per_layer), each, self.options)
         y, (aux, changes, after_each) = scan.run(depth) if chosen is None else scan.only(chosen)
-        out = [y, *[aux] * self.gating.has_aux]
+        out = [y, *[aux] * self.options.has_aux]
         if self.return_gates:
             ran = (np.ones(depth, bool) if chosen is None else chosen).repeat(len(blocks))
             out.append(jnp.asarray(ran if gates.kept is None else gates.kept))
@@ -116,7 +117,7 @@ class Stack(ByName):
         """The gate of each block, in the order of execution. A layer has `width` blocks."""
         rates = checked_rates(self.rates, depth, depth * width)
         layer_of = np.arange(depth).repeat(width)
-        if self.gating.mode == "fixed-depth" and self.needs_key and width > 1:
+        if self.options.mode == "fixed-depth" and self.needs_key and width > 1:
             if len(rates) != depth and not (
                 isinstance(rates, np.ndarray) and (rates == rates[layer_of * width]).all()
             ):
@@ -124,9 +125,9 @@ class Stack(ByName):
                     "rates has an entry for each block, but at fixed depth the blocks of a layer "
                     f"share one gate. Pass {depth} rates, one for each layer."
                 )
-            return self.gating.gates(key, x, rates[:: len(rates) // depth])[layer_of]
+            return self.options.gates(key, x, rates[:: len(rates) // depth])[layer_of]
         rates = rates if len(rates) == depth * width else rates[layer_of]
-        gates = self.gating.gates(key, x, rates, self.gates)
+        gates = self.options.gates(key, x, rates, self.gates)
         if gates.mode == "fixed-depth" and gates.kept is not None and gates.kept.ndim != 1:
             raise ValueError(
                 f"gates has shape {gates.kept.shape}, but mode='fixed-depth' has one gate for each "
@@ -136,7 +137,7 @@ class Stack(ByName):
 
     def _chosen(self, depth: int) -> np.ndarray:
         """Which layers `layers=` names."""
-        if self.gates is not None or not self.gating.deterministic:
+        if self.gates is not None or not self.options.deterministic:
             raise ValueError(
                 "layers= names the layers to run at inference, so it needs deterministic=True (or "
                 "model.eval()) and no gates. For the training scale, pass gates= alone."
@@ -152,7 +153,7 @@ class _Scan:
     x: Stream
     stacked: tuple[dict[str, PyTree], dict[str, PyTree]]  # The state, and `per_layer`.
     gates: list[Gate]  # A stack of gates for each block of a layer.
-    gating: Gating
+    options: GateOptions
 
     def run(self, depth: int) -> tuple[Stream, _Outputs]:
         gate = self.gates[0]
@@ -162,7 +163,7 @@ class _Scan:
             if gate.mode == "fixed-depth" and (gate.drawn or is_shared):
                 return self._fixed_depth(gate, gate.kept)
             # A caller's traced gates may keep any number of layers, so they come here too.
-            if len(self.gates) == 1 and self.gating.execution != "mask" and self._is_off_mesh():
+            if len(self.gates) == 1 and self.options.execution != "mask" and self._is_off_mesh():
                 return self._writing_only_kept(gate, gate.kept)
         return scans.scan_gates(self.layer, self.x, self.stacked, self.gates, depth)
 
@@ -197,9 +198,9 @@ class _Scan:
         with mark("fixed_depth", depth=len(kept), steps=steps, rate=1 - mean / max(len(kept), 1)):
             if steps == mean and (gate.exact or not gate.drawn):
                 return self._in_slots(slots, kept, self.layer, _ON)
-            if self.gating.execution != "skip":
-                masked = dataclasses.replace(self.gating, execution="mask")
-                layer = functools.partial(self.layer, gating=masked)
+            if self.options.execution != "skip":
+                masked = dataclasses.replace(self.options, execution="mask")
+                layer = functools.partial(self.layer, options=masked)
                 return self._in_slots(slots, kept, layer, slots.filled)
             odds = 1 - mean / max(steps, 1), mean / max(steps, 1)
             if self._is_off_mesh():
@@ -257,7 +258,7 @@ class _Scan:
         return _Outputs(jax.tree.map(spread, aux), changes.holding(values), stream)
 
     def _agreed(self, kept: Array) -> Array:
-        mapped = mapped_axes(streams.leader(self.x), self.gating.axis_name)
+        mapped = mapped_axes(streams.leader(self.x), self.options.axis_name)
         return agreed_gate(kept, mapped) if isinstance(kept, jax.Array) else kept
 
     def _is_off_mesh(self) -> bool:

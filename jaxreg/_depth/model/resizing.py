@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxreg._depth.graph import Graph, Node, Values
+from jaxreg._depth.model.graph import Graph, Node, Values
 from jaxreg._jax.backend import Param
 from jaxreg._jax.tracing import is_traced
 

@@ -1,0 +1,1 @@
+"""One block behind one gate: rates, draws, options, and the engine that skips or masks."""

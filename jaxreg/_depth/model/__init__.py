@@ -1,0 +1,1 @@
+"""Gates for a model that was written without them."""
