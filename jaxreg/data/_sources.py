@@ -95,12 +95,30 @@ def load(
       >>> x.shape, y.shape
       ((32, 8, 8, 1), (32,))
     """
-    arguments = {name: value for name, value in locals().items() if name != "source"}
-    for name in ("features", "ignore", "categorical"):
-        arguments[name] = (names,) if isinstance(names := arguments[name], str) else tuple(names)
-    for name in ("val_from", "test_from"):
-        arguments[name] = None if arguments[name] is None else str(arguments[name])
-    return read(source, Options(**arguments))
+    options = Options(
+        channels=channels,
+        image_shape=image_shape,
+        max_gb=max_gb,
+        sequences=sequences,
+        task=task,
+        target=target,
+        time=time,
+        window=window,
+        val_from=None if val_from is None else str(val_from),
+        test_from=None if test_from is None else str(test_from),
+        features=_names(features),
+        ignore=_names(ignore),
+        categorical=_names(categorical),
+        delimiter=delimiter,
+        decimal=decimal,
+        date_format=date_format,
+        encoding=encoding,
+    )
+    return read(source, options)
+
+
+def _names(columns: Sequence[str]) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else tuple(columns)
 
 
 def read(source: Source, options: Options) -> Dataset:

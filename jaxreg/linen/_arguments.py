@@ -19,15 +19,22 @@ def key_for(module: nn.Module, given: Key, *, draws: bool) -> Key:
     return module.make_rng(module.rng_collection) if draws and given is None else given
 
 
-def gating_of(module: nn.Module, deterministic: bool | None) -> GateOptions:
-    def thawed(name: str) -> PyTree:
-        # Linen freezes the dicts in a field, which then match none of the caller's.
-        axes = getattr(module, name)
-        return jax.tree.map(unfreeze, axes, is_leaf=lambda node: isinstance(node, FrozenDict))
+def _thawed(axes: PyTree) -> PyTree:
+    """Linen freezes the dicts in a field, which then match none of the caller's."""
+    return jax.tree.map(unfreeze, axes, is_leaf=lambda node: isinstance(node, FrozenDict))
 
-    flag = resolve_flag(module, "deterministic", deterministic)
-    return GateOptions.of(
-        vars(module), deterministic=flag, in_axes=thawed("in_axes"), aux_axes=thawed("aux_axes")
+
+def gate_options(module: nn.Module, deterministic: bool | None) -> GateOptions:
+    return GateOptions(
+        mode=module.mode,
+        deterministic=resolve_flag(module, "deterministic", deterministic),
+        scaling=module.scaling,
+        execution=module.execution,
+        has_aux=module.has_aux,
+        in_axes=_thawed(module.in_axes),
+        aux_axes=_thawed(module.aux_axes),
+        axis_name=module.axis_name,
+        remat=module.remat,
     )
 
 

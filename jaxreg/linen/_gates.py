@@ -13,7 +13,7 @@ from jaxreg._depth.gate.residual import drop_path
 from jaxreg._depth.gate.rows import by_name
 from jaxreg._flax.signatures import check_named_axes, named_by
 from jaxreg._jax.remat import Remat
-from jaxreg.linen._arguments import gating_of, key_for, offered_flag, resolve_flag
+from jaxreg.linen._arguments import gate_options, key_for, offered_flag, resolve_flag
 from jaxreg.linen._in_place import run
 
 
@@ -82,7 +82,7 @@ class _Wrapper(nn.Module, Generic[HasAux]):
         Returns:
           The output, or `(output, aux)` with `has_aux`.
         """
-        options, inner = gating_of(self, deterministic), getattr(self, self._inner)
+        options, inner = gate_options(self, deterministic), getattr(self, self._inner)
         check_named_axes([inner], self.in_axes)
         kwargs |= named_by(inner, len(args), deterministic=offered_flag(inner, options))
         key = key_for(self, gate_key, draws=gate is None and not options.deterministic)

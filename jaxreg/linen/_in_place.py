@@ -94,7 +94,17 @@ def residual(
       >>> list(Block().init(jax.random.key(0), jax.numpy.ones(2))["params"])
       ['Dense_0']
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, shortcut=shortcut)
 
 
@@ -158,7 +168,17 @@ def layer_drop(
       >>> list(Block().init(jax.random.key(0), jax.numpy.ones(2))["params"])
       ['Dense_0']
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, whole=True)
 
 

@@ -20,7 +20,7 @@ from jaxreg._depth.stack.layers import Stack
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._flax.signatures import blocks_of, call_block, check_named_axes, takes_scale
 from jaxreg._jax.remat import Remat
-from jaxreg.linen._arguments import gating_of, offered_flag
+from jaxreg.linen._arguments import gate_options, offered_flag
 
 
 class LayerStack(nn.Module, Generic[HasAux]):
@@ -125,9 +125,18 @@ class LayerStack(nn.Module, Generic[HasAux]):
         Returns:
           The output, or a tuple of it and the `aux`, gates and streams that were asked for.
         """
-        options, length = gating_of(self, deterministic), self._length()
+        options, length = gate_options(self, deterministic), self._length()
         rates = self.rates if rates is None else rates
-        stack = Stack.of(locals(), options=options, depth=length)
+        stack = Stack(
+            options=options,
+            rates=rates,
+            depth=length,
+            gates=gates,
+            layers=layers,
+            per_layer=per_layer,
+            return_gates=return_gates,
+            return_streams=return_streams,
+        )
         if self.is_initializing():
             # Parameters made behind a gate would come back as zeros wherever it is off.
             inference = dataclasses.replace(options, deterministic=True)

@@ -82,9 +82,14 @@ class Skipping(Gated):
         self.axis_name = axis_name
         self.remat = remat
 
-    def _gating(self, deterministic: bool | None) -> GateOptions:
-        return GateOptions.of(
-            vars(self),
+    def _gate_options(self, deterministic: bool | None) -> GateOptions:
+        return GateOptions(
+            mode=self.mode,
+            scaling=self.scaling,
+            execution=self.execution,
+            has_aux=self.has_aux,
+            axis_name=self.axis_name,
+            remat=self.remat,
             deterministic=resolve_flag(self, "deterministic", deterministic),
             in_axes=getattr(self.in_axes, "axes", self.in_axes),
             aux_axes=getattr(self.aux_axes, "axes", self.aux_axes),

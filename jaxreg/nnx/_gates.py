@@ -95,7 +95,7 @@ class _Wrapper(Skipping, Generic[HasAux]):
         Returns:
           The output, or `(output, aux)` with `has_aux`.
         """
-        options, inner = self._gating(deterministic), getattr(self, self._inner)
+        options, inner = self._gate_options(deterministic), getattr(self, self._inner)
         check_named_axes([inner], options.in_axes)
         named = named_by(inner, len(args), deterministic=options.deterministic, rngs=rngs)
         for_gate, for_inner = self._shared_out(rngs, inner_takes_it="rngs" in named)

@@ -87,7 +87,17 @@ def residual(
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, shortcut=shortcut)
 
 
@@ -148,7 +158,17 @@ def layer_drop(
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     return run(key, fn, module, x, args, kwargs or {}, options, rate, gate, whole=True)
 
 

@@ -140,9 +140,18 @@ class LayerStack(Skipping, Generic[HasAux]):
         Returns:
           The output, or a tuple of it and the `aux`, gates and streams that were asked for.
         """
-        options, parts = self._gating(deterministic), blocks_of(self.blocks, self.pattern)
+        options, parts = self._gate_options(deterministic), blocks_of(self.blocks, self.pattern)
         rates = self._current_rates() if rates is None else rates
-        stack = Stack.of(locals(), options=options, depth=self.length)
+        stack = Stack(
+            options=options,
+            rates=rates,
+            depth=self.length,
+            gates=gates,
+            layers=layers,
+            per_layer=per_layer,
+            return_gates=return_gates,
+            return_streams=return_streams,
+        )
         takes_rngs = any(named_by(part, 0, rngs=rngs) for part in parts)
         for_gates, for_layers = self._shared_out(rngs, inner_takes_it=takes_rngs)
         key = next_key(self, for_gates) if stack.needs_key else None

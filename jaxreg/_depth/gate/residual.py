@@ -143,7 +143,17 @@ def residual(
     References:
       Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     block = Block.of(_stateless(branch), Inputs(None, args, kwargs or {}), shortcut)
     return gated(key, block, x, options, rate, gate)[0]
 
@@ -210,7 +220,17 @@ def residual_with_state(
         y, new = pair(branch(*args, **kwargs), "The branch", "(y, state)")
         return y, same_structure(new, state, "The branch")
 
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     block = Block.of(checked, Inputs(state, args, kwargs or {}), shortcut)
     return gated(key, block, x, options, rate, gate)
 
@@ -352,7 +372,17 @@ def layer_drop(
       Fan, Grave and Joulin, 2019. Reducing Transformer Depth on Demand with Structured Dropout.
       https://arxiv.org/abs/1909.11556
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
     block = Block.of(_stateless(layer), Inputs(None, args, kwargs or {}), whole=True)
     return gated(key, block, x, options, rate, gate)[0]
 
@@ -387,7 +417,9 @@ def drop_path(
       >>> sorted(y.tolist())
       [0.0, 4.0, 4.0, 4.0]
     """
-    options = GateOptions.of(locals())
+    options = GateOptions(
+        mode=mode, deterministic=deterministic, scaling=scaling, axis_name=axis_name
+    )
     stream = streams.checked("y", y)
     drawn = options.gate(key, stream, rate, gate)
 

@@ -17,7 +17,7 @@ from jaxreg._core.types import Args, BranchState, Key, Kwargs, PyTree, Stream, W
 from jaxreg._depth.gate import engine, streams
 from jaxreg._depth.gate.arms import Block, Branch, Inputs, pair
 from jaxreg._depth.gate.draws import Array, Gate, mean_depth, where_kept
-from jaxreg._depth.gate.options import ByName, GateOptions, GatesLike
+from jaxreg._depth.gate.options import GateOptions, GatesLike
 from jaxreg._depth.gate.rates import RatesLike, checked_rates
 from jaxreg._depth.gate.state import Changes, by_path
 from jaxreg._depth.stack import scans
@@ -37,7 +37,7 @@ class _Outputs(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True)
-class Stack(ByName):
+class Stack:
     """`x = block(x, scale) if gate else x`, for each block of each layer in turn."""
 
     options: GateOptions

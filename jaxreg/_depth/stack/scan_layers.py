@@ -148,7 +148,26 @@ def scan_layers(
             f"layer is a {type(layer).__name__}, but must be a function of (params, x, scale), or "
             "a list of such functions."
         )
-    stack = Stack.of(locals(), options=GateOptions.of(locals()))
+    options = GateOptions(
+        mode=mode,
+        deterministic=deterministic,
+        scaling=scaling,
+        execution=execution,
+        has_aux=has_aux,
+        in_axes=in_axes,
+        aux_axes=aux_axes,
+        axis_name=axis_name,
+        remat=remat,
+    )
+    stack = Stack(
+        options=options,
+        rates=rates,
+        gates=gates,
+        layers=layers,
+        per_layer=per_layer,
+        return_gates=return_gates,
+        return_streams=return_streams,
+    )
     blocks = [_block(fn) for fn in pattern]
     out, after = stack(key, blocks, {"params": params, "state": state}, x, args, kwargs or {})
     return out if state is None else (out, after["state"])
