@@ -1,4 +1,4 @@
-"""The reference networks in PyTorch, on the same weights. This file alone imports PyTorch."""
+"""The reference networks in PyTorch, on the same weights."""
 
 from collections.abc import Callable
 from typing import Any
