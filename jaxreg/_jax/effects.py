@@ -4,18 +4,29 @@ JAX exports no effect classes, so they are told apart by name. tests/jax_/test_e
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import custom_vjp_call_p
 from jax.interpreters import partial_eval as pe
 
 from jaxreg._jax.rewriting import rebound
-from jaxreg._jax.tracing import equations
+from jaxreg._jax.tracing import Traced, equations, is_traced
 
 _REF_WRITES = {"WriteEffect", "AccumEffect"}
-_UNREPEATABLE = _REF_WRITES | {"ReadEffect", "IOEffect", "OrderedIOEffect"}
+# Any other effect, known or not, must happen once. That includes a branch's own scratch `Ref`,
+# which `jax.checkpoint` accepts but cannot differentiate.
+_REPEATABLE = {
+    "DebugEffect",
+    "OrderedDebugEffect",
+    "ErrorEffect",
+    "NamedAxisEffect",
+    "ShapeAssertionEffect",
+}
 
 
 def _names(jaxpr: core.ClosedJaxpr) -> set[str]:
@@ -28,7 +39,29 @@ def writes_refs(jaxpr: core.ClosedJaxpr) -> bool:
 
 def is_repeatable(jaxpr: core.ClosedJaxpr) -> bool:
     """Whether the backward pass may run it again, which I/O and `Ref` access rule out."""
-    return not _names(jaxpr) & _UNREPEATABLE
+    return _names(jaxpr) <= _REPEATABLE
+
+
+def has_scratch(jaxpr: core.ClosedJaxpr) -> bool:
+    """Whether it makes a `Ref` of its own."""
+    return "InternalMutableArrayEffect" in _names(jaxpr)
+
+
+def in_one_piece(arm: Traced) -> Callable[..., Any]:
+    """`arm`, in a conditional that JAX cannot see through.
+
+    Under `grad`, a scan moves whatever is the same in every step out of the loop. It does so to a
+    new `Ref` of zeros too, which all steps then share, and the values are wrong in silence. Nothing
+    leaves a conditional whose predicate depends on the step. A test tells when JAX has mended this.
+    """
+
+    def run(*args: object) -> Any:
+        traced = filter(is_traced, arm.jaxpr.consts)
+        inputs = [value for value in traced if isinstance(jax.typeof(value), jax.core.ShapedArray)]
+        always, _ = lax.optimization_barrier((True, lax.stop_gradient(inputs)))
+        return lax.cond(always, lambda: arm(*args), lambda: arm(*args))
+
+    return run
 
 
 def returns_state_as_gradient(jaxpr: core.ClosedJaxpr) -> bool:

@@ -160,6 +160,8 @@ def _masked(arms: Arms, arm: Traced, kept: Array) -> Outcome:
 
 def _always(arm: Traced, remat: Remat) -> Callable[..., PyTree]:
     """The arm, to run outside any conditional."""
+    if effects.has_scratch(arm.jaxpr) and is_staging():
+        return effects.in_one_piece(arm)
     if remat == "auto":
         # In a scan this stacks far less for the backward pass. Outside one, XLA may undo it.
         return checkpointed(arm, "dots" if is_staging() else False, prevent_cse=False)
