@@ -115,10 +115,11 @@ def hashes_indices(key: jax.Array, shape: Shape) -> bool:
 
 
 def applies(key: jax.Array, p: ArrayLike, shape: Shape) -> bool:
-    """Whether `jax.random.bernoulli` would hash each element's index, as this file does."""
+    """Whether `jax.random.bernoulli` would hash each index and read 23 bits, as this file does."""
     return (
         hashes_indices(key, shape)
         and jax.config.values["jax_threefry_partitionable"]
+        and jax.config.values.get("jax_legacy_random_uniform", True)  # Older JAX has no other.
         and jnp.result_type(p) == np.float32
     )
 

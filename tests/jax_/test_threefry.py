@@ -72,3 +72,19 @@ def test_only_jaxs_own_mask_has_a_loop():
 
     assert loops(lambda key: jax.random.bernoulli(key, 0.9, (64,)))
     assert not loops(lambda key: jaxreg.dropout(key, normal(64), rate=0.1, deterministic=False))
+
+
+@pytest.mark.skipif("jax_legacy_random_uniform" not in jax.config.values, reason="an older JAX")
+def test_equals_flax_when_jax_reads_24_bits():
+    # With q between two multiples of 2**-23, one draw in 2**24 differs. Put q just there.
+    draws = np.asarray(jax.random.bits(KEY, (64,))) >> 8
+    index = np.flatnonzero(draws % 2)[0]
+    rate = 1 - float(draws[index]) / 2**24
+    before = jax.config.values["jax_legacy_random_uniform"]
+    try:
+        for legacy in (True, False):
+            jax.config.update("jax_legacy_random_uniform", legacy)
+            assert jax.random.bernoulli(KEY, 1 - rate, (64,))[index] == legacy
+            assert_same_as_flax(KEY, normal(64), rate)
+    finally:
+        jax.config.update("jax_legacy_random_uniform", before)
