@@ -104,6 +104,38 @@ def test_staged_rates_can_be_indexed_listed_and_scanned():
     assert_close((listed, looped), (jaxreg.sample_layers(KEY, [0, 0.44, 0.66]), scanned))
 
 
+@pytest.mark.parametrize("mode", ["batch", "subset", "fixed-depth"])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_rates_that_a_tree_map_reverses_are_the_ones_that_apply(mode, is_traced):
+    def reverse(rates):
+        return jax.tree.map(lambda values: values[::-1], rates)
+
+    @jax.jit
+    def gates(rates):
+        options = {"mode": mode, "deterministic": False, "return_gates": True}
+        options["rates"] = reverse(rates) if is_traced else rates
+        return jax.vmap(lambda key: scan_layers(key, layer, W[:3], X, **options)[1])(keys(600))
+
+    rates = drop_rates(3, staged(0.8), schedule="timm")
+    kept = gates(rates if is_traced else reverse(rates))
+    assert np.allclose(1 - np.reshape(kept, (600, 3, -1)).mean((0, 2)), [0.8, 0.4, 0], atol=0.06)
+
+
+def test_floors_cross_transformations_and_outlive_a_map_only_where_they_hold():
+    def check(rates):
+        assert rates.floor == (0, 0.4, 0.8)
+        return rates
+
+    rates = drop_rates(3, staged(0.8), schedule="timm")
+    for transform in jax.jit, jax.checkpoint, lambda fn: jax.vmap(fn, 0):
+        jax.jit(lambda rates, transform=transform: check(transform(check)(rates)))(rates)
+    jax.jit(lambda rates: check(jax.lax.fori_loop(0, 2, lambda _, own: check(own), rates)))(rates)
+    check(jax.device_put(jax.jit(check)(rates)))
+    assert jax.tree.map(np.flip, rates).floor == (0, 0.4, 0)
+    assert jax.tree.map(lambda value: value / 2, staged(0.8)).floor == 0
+    assert jax.tree.map(lambda values: values[1:], drop_rates(4, staged(0.8))).floor == (0.2,) * 3
+
+
 def test_mistakes():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(staged)(0.5)

@@ -6,12 +6,13 @@ all of a concrete rate, the floor of a staged one, and nothing of a traced one.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from jaxreg._core import checks
@@ -21,12 +22,12 @@ from jaxreg._jax.tracing import holds_tracer, is_traced
 Index = int | slice | np.ndarray
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StagedRate:
     """What `staged` returns: a pytree whose value `jit` traces, and whose floor is static.
 
     `drop_rates` turns it into one with an entry for each layer, which you can index or loop over.
+    Indexing and multiplying keep the floors. `jax.tree.map` keeps those that provably still hold.
 
     Attributes:
       value: The drop probability. It sets the gates and the scale.
@@ -39,7 +40,7 @@ class StagedRate:
     """
 
     value: jax.Array | np.ndarray
-    floor: float | tuple[float, ...] = dataclasses.field(metadata={"static": True})
+    floor: float | tuple[float, ...]
 
     __array_ufunc__ = None  # So that `array * rate` comes to `__rmul__`.
 
@@ -60,6 +61,45 @@ class StagedRate:
 def _static(floor: np.ndarray) -> float | tuple[float, ...]:
     return tuple(floor.tolist()) if floor.ndim else float(floor)
 
+
+# A pytree's static part comes back unchanged, whatever was done to its leaves. That is right when
+# the value only crosses into or out of a transformation such as `jit`. But `jax.tree.map` may
+# reorder or lower it, and the floors would then be wrong. A map shows itself by putting another
+# leaf back in the very trace that took the old one out.
+@dataclasses.dataclass(frozen=True)
+class _Flattened:
+    floor: float | tuple[float, ...]
+    trace: object = dataclasses.field(compare=False, repr=False)
+    leaf_id: int = dataclasses.field(compare=False, repr=False)
+
+
+def _flatten(rate: StagedRate) -> tuple[list[tuple[object, object]], _Flattened]:
+    static = _Flattened(rate.floor, get_opaque_trace_state(), id(rate.value))
+    return [(jax.tree_util.GetAttrKey("value"), rate.value)], static
+
+
+def _unflatten(static: _Flattened, leaves: Iterable[Any]) -> StagedRate:
+    (value,) = leaves
+    was_mapped = id(value) != static.leaf_id and static.trace == get_opaque_trace_state()
+    # JAX also builds trees of specs, axes and the like.
+    is_array = isinstance(value, jax.Array | np.ndarray | np.floating)
+    if was_mapped and is_array and jnp.issubdtype(value.dtype, jnp.floating):
+        return StagedRate(value, _floors_that_hold(static.floor, value))
+    return StagedRate(value, static.floor)
+
+
+def _floors_that_hold(floor: float | tuple[float, ...], value: Any) -> float | tuple[float, ...]:
+    """Any other becomes 0, which is right for every rate and saves no work."""
+    floors = np.asarray(floor)
+    if floors.shape != value.shape:
+        floors = np.full(value.shape[:1], floors.min())
+    if is_traced(value):
+        return _static(np.zeros_like(floors))
+    lowest = np.asarray(value, np.float64).reshape(*floors.shape, -1).min(-1)
+    return _static(np.where(lowest >= floors - 1e-6, floors, 0.0))  # Values are float32.
+
+
+jax.tree_util.register_pytree_with_keys(StagedRate, _flatten, _unflatten)
 
 RateLike = ArrayLike | StagedRate
 RatesLike = RateLike | Sequence[RateLike]
