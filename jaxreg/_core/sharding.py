@@ -58,6 +58,28 @@ def agreed_gate(gate: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     return gate
 
 
+def refuse_shared_key(key: jax.Array, x: jax.Array, draws: str, *, by_row: bool = True) -> None:
+    """For `axis_name=None`: refuses a key that would give different shards of `x` equal `draws`.
+
+    Draws `by_row` must differ only along the axis that splits the batch, which is taken to be one
+    along which the key varies. Other draws must differ along every axis that splits `x`.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    manual = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
+    # Under pmap or check_vma=False, a shared key cannot be told from a key for each shard.
+    unchecked = [name for name in manual if not varying_axes(lax.axis_index(name))]
+    shared = [name for name in manual if name in varying_axes(x) - varying_axes(key)]
+    if by_row and varying_axes(x) & varying_axes(key):
+        shared = []
+    if unchecked or shared:
+        raise ValueError(
+            f"axis_name=None under shard_map or pmap would give the same {draws} to all shards "
+            f"that share a key. Name the axis that splits {'the batch' if by_row else 'x'}, among "
+            f"{unchecked or shared}, or pass axis_name=() if none does or each shard has a key of "
+            "its own."
+        )
+
+
 def checked_for_rows(key: jax.Array, x: jax.Array, axis_name: AxisName) -> jax.Array:
     """`key`, unless row gates from it could be equal on all shards, or fall on one example."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -65,16 +87,7 @@ def checked_for_rows(key: jax.Array, x: jax.Array, axis_name: AxisName) -> jax.A
         if len(x) > 1 and set(mapped_axes(x, axis_name)) - set(mesh.manual_axes):
             raise _under_vmap(x.shape)
         return key
-    manual = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
-    # Under pmap or check_vma=False, a shared key cannot be told from a key for each shard.
-    unchecked = [name for name in manual if not varying_axes(lax.axis_index(name))]
-    if unchecked or (varying_axes(x) and not varying_axes(key)):
-        raise ValueError(
-            "axis_name=None under shard_map or pmap would give the same row gates to all shards "
-            "that share a key. Name the axis that splits the batch, among "
-            f"{unchecked or sorted(varying_axes(x))}, or pass axis_name=() if none does or each "
-            "shard has a key of its own."
-        )
+    refuse_shared_key(key, x, "row gates")
     return _unless_vmapped(key, lax.stop_gradient(x)) if is_traced(x) else key
 
 
@@ -165,11 +178,8 @@ class Shards:
 def example_keys(key: jax.Array | None, x: jax.Array, axis_name: AxisName) -> jax.Array:
     """A key for each row of `x`, placed with that row."""
     key, mapped = checks.key(key), mapped_axes(x, axis_name)
-    if axis_name is None and varying_axes(x) and not varying_axes(key):
-        raise ValueError(
-            "axis_name=None under shard_map would give every shard the same random draws. Name the "
-            f"axis that splits the batch, among {sorted(varying_axes(x))}, or pass () for none."
-        )
+    if axis_name is None:
+        refuse_shared_key(key, x, "random draws")
     parts = lax.axis_size(mapped)
     keys = jax.random.split(key, parts * len(x))
     return beside(keys.reshape(parts, len(x))[lax.axis_index(mapped)] if mapped else keys, x)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Rate, Scaling
 from jaxreg._core.scaling import rescaled, scale_factor, scaled
-from jaxreg._core.sharding import mapped_axes
+from jaxreg._core.sharding import mapped_axes, refuse_shared_key
 from jaxreg._cpu.dropout import Dropping, drop
 from jaxreg._jax.tracing import is_traced
 
@@ -43,7 +43,8 @@ def dropout(
       scaling: `"inverted"` divides survivors by `q = 1 - rate` in training, `"original"`
         multiplies by `q` at inference, and `"none"` does neither.
       broadcast_dims: Axes along which the mask is shared.
-      axis_name: Under `shard_map`, the axes whose shards get masks of their own from one key.
+      axis_name: Under `shard_map` or `pmap`, the axes whose shards get masks of their own from one
+        key. `()` draws from the key as it is.
       bits: The random bits for each element. 16 needs a quarter of the hashes, and gives another
         mask than Flax's. It rounds `rate` to a multiple of 2**-16, for the scale too.
 
@@ -68,7 +69,9 @@ def dropout(
     if not needs_key(checked, False):
         return jnp.zeros_like(x) if checked else x
     key = checks.key(key)
-    if mapped := mapped_axes(x, axis_name):
+    if axis_name is None:
+        refuse_shared_key(key, x, "dropout mask", by_row=False)
+    elif mapped := mapped_axes(x, axis_name):
         key = jax.random.fold_in(key, lax.axis_index(mapped))
     # The mask depends on the dtype of `q`, and Flax keeps that of a NumPy rate.
     is_numpy = hasattr(rate, "dtype") and not is_traced(rate) and bits == 32

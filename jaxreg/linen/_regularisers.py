@@ -82,7 +82,7 @@ class Dropout(nn.Dropout):
             deterministic=deterministic,
             scaling=self.scaling,
             broadcast_dims=self.broadcast_dims,
-            axis_name=None if self.is_initializing() else self.axis_name,
+            axis_name=() if self.is_initializing() else self.axis_name,
             bits=self.bits,
         )
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jaxreg
 from jaxreg import AxisName, Execution, Remat, Scaling, Schedule, StackMode, StagedRate
-from jaxreg.nnx import BatchNorm, LayerNorm, LayerStack
+from jaxreg.nnx import BatchNorm, Dropout, LayerNorm, LayerStack
 
 Norm = Literal["batch", "layer", "none"]
 DType = DTypeLike | None
@@ -212,13 +212,18 @@ class GatedNetwork(nnx.Module):
         names = ("mode", "scaling", "execution", "axis_name", "remat", "deterministic")
         return {name: getattr(self, name) for name in names}
 
+    def _with_axis(self, block: nnx.Module) -> nnx.Module:
+        """`block`, whose dropout gives each shard of the batch a mask of its own."""
+        block.set_attributes(Dropout, axis_name=self.axis_name, raise_if_not_found=False)
+        return block
+
     def _stack(
         self, make_block: Callable[[nnx.Rngs], nnx.Module], layers: range, rngs: nnx.Rngs
     ) -> LayerStack:
         """Those layers of the network. They are scanned, so depth adds no compile time."""
 
         def make(params_key: jax.Array, dropout_key: jax.Array) -> nnx.Module:
-            return make_block(nnx.Rngs(params=params_key, dropout=dropout_key))
+            return self._with_axis(make_block(nnx.Rngs(params=params_key, dropout=dropout_key)))
 
         blocks = nnx.vmap(make)(*jax.random.split(rngs.params(), (2, len(layers))))
         rates = self.rates[:: len(self.rates) // self.length][layers.start : layers.stop]

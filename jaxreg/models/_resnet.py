@@ -167,7 +167,7 @@ class ResNet(GatedNetwork):
         self.stacks = nnx.List(
             self._stack(functools.partial(_Block, wide, stride, *options), blocks, rngs)
             if stride == 1
-            else _Block(wide, stride, *options, rngs)
+            else self._with_axis(_Block(wide, stride, *options, rngs))
             for wide, stride, blocks in plan
             if blocks
         )

@@ -1,10 +1,12 @@
 import jax
+import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
 from jaxreg.models import ResidualMLP, ResNet, Transformer
 from jaxreg.nnx import with_rate
-from tests.helpers import KEY, assert_close, normal
+from tests.helpers import KEY, assert_close, needs_four_devices, normal
 
 X = normal(4, 8, 8, 2)
 
@@ -88,3 +90,18 @@ def test_a_traced_rate_spares_downsampling_blocks_and_is_refused_at_fixed_depth(
     assert str(jax.make_jaxpr(run, static_argnums=1)(0.5, "row")).count("cond[") == 1
     with pytest.raises(TypeError, match="rate is traced"):
         jax.make_jaxpr(run, static_argnums=1)(0.5, "fixed-depth")
+
+
+@needs_four_devices
+def test_under_shard_map_dropout_follows_the_networks_axis():
+    options = {"rate": 0.0, "dropout": 0.4, "norm": "none", "zero_init": False, "axis_name": "data"}
+
+    def run(x):
+        mlp = ResidualMLP(128, 3, depth=1, width=4, rngs=nnx.Rngs(0), **options)
+        return mlp(x.reshape(1, -1)), ResNet(2, 3, depth=8, width=2, rngs=nnx.Rngs(0), **options)(x)
+
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    run = jax.shard_map(run, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    copies = np.repeat(X[:1], 4, axis=0)
+    jax.eval_shape(run, copies)
+    assert len(np.unique(jax.jit(lambda x: run(x)[0])(copies), axis=0)) == 4

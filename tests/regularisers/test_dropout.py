@@ -126,3 +126,53 @@ def test_16_bits_give_each_shard_its_own_mask():
     y = jax.jit(jax.shard_map(drop, mesh=mesh, **specs))(jnp.ones((4, 64)))
     want = [mask_of_16_bits(jax.random.fold_in(KEY, i), 0.5, (64,)) for i in range(4)]
     np.testing.assert_array_equal(y > 0, want)
+
+
+def on_shards(fn, check_vma=True):
+    """Runs `fn` on the four quarters of a matrix of ones, and returns a row for each."""
+    mesh, spec = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2), PartitionSpec("a", "b")
+    fn = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
+    return np.asarray(jax.jit(fn)(jnp.ones((2, 128)))).reshape(4, 64)
+
+
+@needs_four_devices
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shards_never_repeat_a_mask_unasked(check_vma):
+    def own(axes, x, **options):
+        key = jax.random.fold_in(KEY, jax.lax.axis_index(axes))
+        return jaxreg.dropout(key, x, rate=0.3, deterministic=False, **options)
+
+    for shared in (
+        functools.partial(train, rate=0.3),
+        functools.partial(own, "a"),  # The shards along b still share it.
+        lambda x: jaxreg.nnx.Dropout(0.3)(x, rngs=KEY),
+        lambda x: jaxreg.linen.Dropout(0.3).apply({}, x, False, KEY),
+    ):
+        with pytest.raises(ValueError, match=r"same dropout mask.*'b'\]"):
+            on_shards(shared, check_vma)
+    for independent in (
+        functools.partial(train, rate=0.3, axis_name=("a", "b")),
+        functools.partial(own, ("a", "b"), axis_name=None if check_vma else ()),
+    ):
+        assert len(np.unique(on_shards(independent, check_vma), axis=0)) == 4
+    asked = on_shards(functools.partial(train, rate=0.3, axis_name=()), check_vma)
+    assert (asked == train(jnp.ones((1, 64)), rate=0.3)).all()
+
+
+@needs_four_devices
+def test_a_key_that_differs_along_another_axis_than_the_batch_is_shared():
+    def tokens(key, x):
+        return jaxreg.drop_tokens(key, x, rate=0.3, deterministic=False)[0]
+
+    def rows(key, x):
+        return jaxreg.drop_path(key, x, rate=0.3, mode="row", deterministic=False)
+
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
+    specs = {"in_specs": (PartitionSpec("b"), PartitionSpec("a")), "out_specs": PartitionSpec()}
+    for fn in tokens, rows:
+        for check_vma in True, False:
+            sharded = jax.shard_map(
+                lambda keys, x, fn=fn: fn(keys[0], x), mesh=mesh, check_vma=check_vma, **specs
+            )
+            with pytest.raises(ValueError, match=r"axis_name=None.*\['a'"):
+                jax.eval_shape(sharded, jax.random.split(KEY), jnp.ones((4, 8, 2)))
