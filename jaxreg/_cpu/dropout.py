@@ -45,7 +45,7 @@ class Dropping(NamedTuple):
 def drop(key: jax.Array, x: jax.Array, q: ArrayLike, how: Dropping) -> jax.Array:
     """Keeps each element with probability `q`."""
     is_own = how.bits == 16 and threefry.hashes_indices(key, how.shape)
-    if not (is_own or threefry.applies(key, q, how.shape)):
+    if library.cpu_path() == "off" or not (is_own or threefry.applies(key, q, how.shape)):
         keep = _DRAWS[how.bits](key, q, how.shape, out_sharding=how.sharding)
         return how.masked(keep, x, q, how.divides)
     # XLA divides by a constant as a product with its reciprocal, and so does the kernel. How it

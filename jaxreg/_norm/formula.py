@@ -104,7 +104,8 @@ class Formula:
         root = jnp.sqrt(gain)
         squares = _share(self._sum(_half_square(self._valid(centred), root)), self.count(centred))
         unit_var = 2 * gain * root * (squares - _half_square(drift, root))
-        return (gain * lax.rsqrt(_one(unit_var + self.epsilon * gain * gain))).astype(centred.dtype)
+        # With a second rsqrt here, ONNX Runtime 1.32 fails to load the converted graph.
+        return (gain / lax.sqrt(_one(unit_var + self.epsilon * gain * gain))).astype(centred.dtype)
 
     def _in_groups(self, x: jax.Array, scale: Operand, bias: Operand) -> tuple[jax.Array, ...]:
         at = self.channel_axis % x.ndim
@@ -151,7 +152,9 @@ def normalize(
     returns_stats: bool = False,
 ) -> Sequence[jax.Array]:
     """`formula(x, scale, bias)`, of which only the output is wanted unless `returns_stats`."""
-    layout = _layout(formula, features, x.shape) if _is_plain(formula, x) else None
+    # On the path "off" the trace holds only JAX's own primitives, which a converter can read.
+    may_use_kernel = library.cpu_path() != "off" and _is_plain(formula, x)
+    layout = _layout(formula, features, x.shape) if may_use_kernel else None
     if layout is None or (returns_stats and layout[0][1] == 1):
         return formula(x, scale, bias)
     shape, groups = layout

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg._core import checks
@@ -13,6 +14,7 @@ from jaxreg._core.checks import Axes, AxisName
 from jaxreg._core.sharding import mapped_axes
 from jaxreg._norm.formula import Formula, IndexGroups, affine, inverse_deviation, normalize
 from jaxreg._norm.operands import aligned_mask, channel_axis, per_feature, scale_and_bias
+from jaxreg._norm.renorm import Limits, checked_limits, correction, folded
 
 
 class BatchStats(NamedTuple):
@@ -63,6 +65,7 @@ def batch_norm(
     momentum: float = 0.99,
     epsilon: float = 1e-5,
     unbiased_running_var: bool = False,
+    renorm: Limits | None = None,
     mask: ArrayLike | None = None,
     axis_name: AxisName = None,
     axis_index_groups: IndexGroups = None,
@@ -82,6 +85,10 @@ def batch_norm(
       axis: The feature axis.
       momentum: The share of the old statistics that an update keeps. PyTorch's 0.1 is 0.9 here.
       unbiased_running_var: Whether the running variance divides by `n - 1`, as PyTorch's does.
+      renorm: `(r_max, d_max)` for batch renormalisation. In training, the normalised `x̂` becomes
+        `r * x̂ + d`, where `r` and `d` get no gradient and turn it into what inference would give.
+        `r` is clipped to `[1 / r_max, r_max]` and `d` to `[-d_max, d_max]`. Both limits may be
+        traced, and `(1, 0)` is plain batch norm.
       scale, bias, epsilon, mask, axis_name, axis_index_groups, use_fast_variance, dtype: As in
         `layer_norm`.
 
@@ -98,16 +105,20 @@ def batch_norm(
     References:
       Ioffe and Szegedy, 2015. Batch Normalization: Accelerating Deep Network Training by Reducing
       Internal Covariate Shift. https://arxiv.org/abs/1502.03167
+
+      Ioffe, 2017. Batch Renormalization: Towards Reducing Minibatch Dependence in Batch-Normalized
+      Models. https://arxiv.org/abs/1702.03275
     """
     x, dtype = _checked(x, dtype, epsilon)
     keep = checks.fraction("momentum", momentum)
     features = checks.axes("axis", axis, x.ndim)
     scale, bias = scale_and_bias(x, dtype, features, scale, bias)
-    mean = per_feature("stats.mean", stats[0], x, dtype, features)
-    var = per_feature("stats.var", stats[1], x, dtype, features)
+    limits = None if renorm is None else checked_limits(renorm)
+    running_mean = per_feature("stats.mean", stats[0], x, dtype, features)
+    running_var = per_feature("stats.var", stats[1], x, dtype, features)
     if checks.flag("use_running_average", use_running_average):
-        gain = inverse_deviation(var.real, epsilon, mean.dtype)
-        y = affine(x.astype(mean.dtype) - mean, affine(gain, scale, None), bias)
+        gain = inverse_deviation(running_var.real, epsilon, running_mean.dtype)
+        y = affine(x.astype(gain.dtype) - running_mean, affine(gain, scale, None), bias)
         return y.astype(dtype), BatchStats(*stats)
 
     reduced = tuple(a for a in range(x.ndim) if a not in features)
@@ -117,10 +128,16 @@ def batch_norm(
     if isinstance(count, int) and count == 1:
         warnings.warn(
             f"Batch norm in training sees one value for each feature (x has shape {x.shape}), so "
-            "it returns its bias and passes no gradient. Use a larger batch, or LayerNorm.",
+            "it normalises to zero and passes no gradient. Use a larger batch, or LayerNorm.",
             stacklevel=2,
         )
     with jax.named_scope("jaxreg_batch_norm"):
+        if limits is not None:
+            # Measured first, so that the correction can be part of the scale and the bias.
+            constant = lax.stop_gradient(x)
+            _, mean, var = normalize(formula, features, constant, None, None, returns_stats=True)
+            r, d = correction(mean, var, running_mean, running_var, epsilon, limits)
+            scale, bias = folded(r, d, scale, bias)
         y, mean, var = normalize(formula, features, x, scale, bias, returns_stats=True)
 
     # One overflow would otherwise stay in the averages for ever.
@@ -132,8 +149,8 @@ def batch_norm(
         new = keep * old + (1 - keep) * new.astype(wide)
         return jnp.where(is_measured, new, old).reshape(np.shape(stats[0]))
 
-    correction = count / jnp.maximum(count - 1.0, 1.0) if unbiased_running_var else 1.0
-    return y, BatchStats(update(stats[0], mean), update(stats[1], var * correction))
+    bessel = count / jnp.maximum(count - 1.0, 1.0) if unbiased_running_var else 1.0
+    return y, BatchStats(update(stats[0], mean), update(stats[1], var * bessel))
 
 
 def layer_norm(

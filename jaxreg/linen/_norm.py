@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreg._core import checks
@@ -14,13 +15,14 @@ from jaxreg._core.checks import Axes
 from jaxreg._norm.formula import Operand
 from jaxreg._norm.norm import BatchStats, batch_norm, group_norm, layer_norm, rms_norm
 from jaxreg._norm.operands import channel_axis, checked_offset, own_or_given
+from jaxreg._norm.renorm import Limits
 from jaxreg.linen._arguments import resolve_flag
 
 _Norm = nn.BatchNorm | nn.LayerNorm | nn.RMSNorm | nn.GroupNorm
 
 
 def _feature_shape(x: ArrayLike, axes: Axes) -> list[int]:
-    return [jnp.shape(x)[axis] for axis in checks.axes("feature axes", axes, jnp.ndim(x))]
+    return [np.shape(x)[axis] for axis in checks.axes("feature axes", axes, np.ndim(x))]
 
 
 def _refuse_width(module: _Norm, name: str, smallest: int) -> None:
@@ -76,6 +78,8 @@ class BatchNorm(nn.BatchNorm):
         in Flax. They are always computed in at least float32.
       unbiased_running_var: Whether the running variance divides by `n - 1`, as PyTorch's does.
       frozen: True to normalise with the running statistics and never update them, in training too.
+      renorm: `(r_max, d_max)` for batch renormalisation, as in `jaxreg.batch_norm`. It adds no
+        variable. For a warm-up, pass traced limits here or to the call.
 
     Example:
       >>> import jax, jax.numpy as jnp, jaxreg.linen
@@ -88,6 +92,7 @@ class BatchNorm(nn.BatchNorm):
     use_fast_variance: bool = False
     unbiased_running_var: bool = field(default=False, kw_only=True)
     frozen: bool = field(default=False, kw_only=True)
+    renorm: Limits | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _refuse_width(self, "use_running_average", smallest=2)
@@ -116,6 +121,7 @@ class BatchNorm(nn.BatchNorm):
         mask: jax.Array | None = None,
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        renorm: Limits | None = None,
     ) -> jax.Array:
         """Normalises `x`, and in training updates the running statistics.
 
@@ -123,6 +129,7 @@ class BatchNorm(nn.BatchNorm):
           x: The input.
           use_running_average: True at inference, if the layer was not given it.
           mask, scale, bias: As in `LayerNorm.__call__`.
+          renorm: Overrides the layer's limits. They may be traced.
 
         Returns:
           The normalised array, of the shape of `x`.
@@ -139,6 +146,7 @@ class BatchNorm(nn.BatchNorm):
             axis=self.axis,
             momentum=self.momentum,
             unbiased_running_var=self.unbiased_running_var,
+            renorm=self.renorm if renorm is None else renorm,
             use_fast_variance=self.use_fast_variance,
             **_arguments(self, x, self.axis, mask, scale=scale, bias=bias),
         )
@@ -285,7 +293,7 @@ class GroupNorm(nn.GroupNorm):
           The normalised array, of the shape of `x`.
         """
         groups, size = self.num_groups, self.group_size
-        channels = jnp.shape(x)[channel_axis(self.feature_axis, jnp.ndim(x))]
+        channels = np.shape(x)[channel_axis(self.feature_axis, np.ndim(x))]
         if groups is None and size and channels % size == 0:
             groups, size = channels // size, None
         if groups is None or size is not None:

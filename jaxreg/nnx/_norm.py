@@ -1,20 +1,23 @@
 """Flax's normalisation layers, with a variance that stays accurate when the mean is large."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Required, Self, TypedDict, Unpack, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreg._core import checks
 from jaxreg._core.checks import Axes
+from jaxreg._jax.tracing import holds_tracer
 from jaxreg._norm.formula import IndexGroups, Operand
 from jaxreg._norm.norm import BatchStats, batch_norm, group_norm, layer_norm, rms_norm
 from jaxreg._norm.operands import checked_offset, own_or_given
+from jaxreg._norm.renorm import Limits, checked_limits
 from jaxreg.nnx._arguments import extends, resolve_flag
 
 _Norm = nnx.BatchNorm | nnx.LayerNorm | nnx.RMSNorm | nnx.GroupNorm
@@ -48,6 +51,7 @@ class _BatchNormKeywords(_Shifted, total=False):
 class _LikePyTorchKeywords(_BatchNormKeywords, total=False):
     use_fast_variance: bool
     frozen: bool
+    renorm: Limits | None
 
 
 class _LayerNormKeywords(_Shifted, total=False):
@@ -67,7 +71,7 @@ class _GroupNormKeywords(_Shifted, total=False):
 
 def _read(variable: nnx.Variable, x: ArrayLike, axes: Axes) -> jax.Array:
     """NNX keeps a variable flat, however many feature axes it covers."""
-    shape = [jnp.shape(x)[axis] for axis in checks.axes("feature axes", axes, jnp.ndim(x))]
+    shape = [np.shape(x)[axis] for axis in checks.axes("feature axes", axes, np.ndim(x))]
     return variable[...].reshape(shape) if variable[...].size == math.prod(shape) else variable[...]
 
 
@@ -109,6 +113,8 @@ class BatchNorm(nnx.BatchNorm):
     Args:
       unbiased_running_var: Whether the running variance divides by `n - 1`, as PyTorch's does.
       frozen: True to normalise with the running statistics and never update them, in training too.
+      renorm: `(r_max, d_max)` for batch renormalisation, as in `jaxreg.batch_norm`. It adds no
+        variable. For a warm-up, pass traced limits to the call or to `nnx.view`.
 
     Example:
       >>> import jax.numpy as jnp, jaxreg.nnx
@@ -117,6 +123,10 @@ class BatchNorm(nnx.BatchNorm):
       >>> norm(jnp.array([[1.0], [3.0]])).tolist()
       [[-1.0], [1.0]]
     """
+
+    renorm: Limits | None = None
+    # Traced limits wait in this closure. As an attribute they would be new state.
+    _traced_renorm: Callable[[], Limits] | None = None
 
     @extends(nnx.BatchNorm)
     def __init__(
@@ -127,6 +137,7 @@ class BatchNorm(nnx.BatchNorm):
         use_fast_variance: bool = False,
         unbiased_running_var: bool = False,
         frozen: bool = False,
+        renorm: Limits | None = None,
         **kwargs: Unpack[_BatchNormKeywords],
     ) -> None:
         super().__init__(
@@ -134,6 +145,18 @@ class BatchNorm(nnx.BatchNorm):
         )
         self.unbiased_running_var = unbiased_running_var
         self.frozen = frozen
+        if renorm is not None:
+            self._set_renorm(renorm)
+
+    def _set_renorm(self, renorm: Limits) -> None:
+        limits = checked_limits(renorm)
+        if holds_tracer(limits):
+            self._traced_renorm = lambda: limits
+        else:
+            self.renorm, self._traced_renorm = limits, None
+
+    def _own_renorm(self) -> Limits | None:
+        return self.renorm if self._traced_renorm is None else self._traced_renorm()
 
     @classmethod
     def like_pytorch(
@@ -156,16 +179,24 @@ class BatchNorm(nnx.BatchNorm):
         keep = cast(float, 1 - checks.fraction("momentum", momentum))
         return cls(num_features, momentum=keep, unbiased_running_var=True, **kwargs)
 
-    def set_view(self, use_running_average: bool | None = None, frozen: bool | None = None) -> None:
+    def set_view(
+        self,
+        use_running_average: bool | None = None,
+        frozen: bool | None = None,
+        renorm: Limits | None = None,
+    ) -> None:
         """Lets `nnx.view` switch the layer.
 
         Args:
           use_running_average: True for inference.
           frozen: True to keep the running statistics in training too.
+          renorm: New limits `(r_max, d_max)`, which may be traced. `(1, 0)` is plain batch norm.
         """
         super().set_view(use_running_average)
         if frozen is not None:
             self.frozen = frozen
+        if renorm is not None:
+            self._set_renorm(renorm)
 
     def __call__(
         self,
@@ -175,6 +206,7 @@ class BatchNorm(nnx.BatchNorm):
         mask: jax.Array | None = None,
         scale: ArrayLike | None = None,
         bias: ArrayLike | None = None,
+        renorm: Limits | None = None,
     ) -> jax.Array:
         """Normalises `x`, and in training updates the running statistics.
 
@@ -182,6 +214,7 @@ class BatchNorm(nnx.BatchNorm):
           x: The input.
           use_running_average: Overrides the layer's flag, unless it is frozen.
           mask, scale, bias: As in `LayerNorm.__call__`.
+          renorm: Overrides the layer's limits. They may be traced.
 
         Returns:
           The normalised array, of the shape of `x`.
@@ -199,6 +232,7 @@ class BatchNorm(nnx.BatchNorm):
             axis=self.axis,
             momentum=self.momentum,
             unbiased_running_var=self.unbiased_running_var,
+            renorm=self._own_renorm() if renorm is None else renorm,
             use_fast_variance=self.use_fast_variance,
             **_options(self, mask, x, scale, bias),
         )

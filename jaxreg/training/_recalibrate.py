@@ -59,8 +59,9 @@ def recalibrate(
 
     Use it after averaging or pruning weights, or after training with gates, whose noise is in the
     running variance. The model runs as at inference, with gates and dropout off, except that each
-    `BatchNorm`, Flax's or jaxreg's, normalises by the batch. One that is frozen or never runs keeps
-    its statistics. With `BatchNorm.like_pytorch`, this is `torch.optim.swa_utils.update_bn`.
+    `BatchNorm`, Flax's or jaxreg's, normalises by the batch alone, with no `renorm`. One that is
+    frozen or never runs keeps its statistics. With `BatchNorm.like_pytorch`, this is
+    `torch.optim.swa_utils.update_bn`.
 
     Args:
       model: An NNX model, of which only those statistics change, or a Linen model.
@@ -149,13 +150,15 @@ def _measure(
     return state
 
 
-def _without_flag(
+def _by_the_batch(
     call: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> inspect.BoundArguments:
-    """The arguments of a norm's call, less a `use_running_average` that would overrule its own."""
+    """The arguments of a norm's call, less what would keep it from normalising by the batch."""
     bound = inspect.signature(call).bind(*args, **kwargs)
     if "use_running_average" in bound.arguments:
         bound.arguments["use_running_average"] = None
+    if "renorm" in bound.signature.parameters:
+        bound.arguments["renorm"] = 1, 0
     return bound
 
 
@@ -196,7 +199,7 @@ def _averaging(kind: Any) -> type:
 
     class Averaging(kind):
         def __call__(self, *args: object, **kwargs: object) -> jax.Array:
-            bound, before = _without_flag(super().__call__, args, kwargs), self._read()
+            bound, before = _by_the_batch(super().__call__, args, kwargs), self._read()
             self._write(_blank(before))
             y = super().__call__(*bound.args, **bound.kwargs)
             self._write(_averaged(before, self._read()))
@@ -258,7 +261,7 @@ def _average_in_linen(
         return call(*args, **kwargs)
     # A bound module cannot change, so a twin with no count measures the batch.
     twin = norm.clone(parent=None, momentum=0.0, use_running_average=False)
-    bound = _without_flag(twin.__call__, args, kwargs)
+    bound = _by_the_batch(twin.__call__, args, kwargs)
     before: Stats = [norm.get_variable("batch_stats", name) for name in _STATS]
     mean, var, count = _blank(before)
     own = {**norm.variables, "batch_stats": {"mean": mean, "var": var}}
