@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import jaxreg
 from jaxreg.cli._console import UsageError
-from jaxreg.data._reading import named_as_flags
+from jaxreg.data._reading import named_as_flags, printable
 
 _COMMANDS = {
     "train": "Train a network with stochastic depth.",
@@ -51,7 +51,7 @@ def _warnings_as_lines() -> Iterator[None]:
 
 
 def _report(message: str) -> None:
-    print("jaxreg:", *message.split(), file=sys.stderr)
+    print("jaxreg:", printable(" ".join(message.split())), file=sys.stderr)
 
 
 def _fail(cause: str, status: int) -> int:

@@ -6,12 +6,15 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tyro
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from jaxreg.data._reading import printable
 
 Flags = TypeVar("Flags")
 
@@ -69,9 +72,16 @@ def silence_orbax() -> None:
     sys.unraisablehook = hook
 
 
+class _PlainConsole(Console):
+    """Shows the escape codes that a file may hold, and does not pass them to the terminal."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def make_console(quiet: bool = False) -> Console:
     # Paths and labels are the user's text, so nothing in them is markup.
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+    return _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
 def print_table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

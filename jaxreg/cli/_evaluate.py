@@ -1,6 +1,5 @@
 """`jaxreg evaluate`, and the flags with which it and `predict` read other data."""
 
-import contextlib
 import dataclasses
 import json
 import warnings
@@ -13,7 +12,7 @@ from jaxreg.cli._console import make_console, parse, print_table
 from jaxreg.data import Split
 from jaxreg.data._reading import Decimal
 from jaxreg.runs._settings import Settings
-from jaxreg.runs._trained import Trained
+from jaxreg.runs._trained import Scrambled, Trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +74,13 @@ def _splits(trained: Trained, source: str | None) -> dict[str, Split]:
             "--data"
         )
     # The run's own data, moved, keeps its splits: scored whole, it would include training rows.
-    splits = None
-    with contextlib.suppress(ValueError), warnings.catch_warnings(record=True) as notes:
-        splits = trained.own_splits(source)
+    try:
+        with warnings.catch_warnings(record=True) as notes:
+            splits = trained.own_splits(source)
+    except ValueError as error:
+        splits = None
+        if isinstance(error, Scrambled):
+            warnings.warn(f"If this is the run's own table: {error}", stacklevel=1)
     for note in notes if splits else ():
         warnings.warn(note.message, stacklevel=1)
     return splits or trained.labelled(source)

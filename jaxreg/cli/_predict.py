@@ -1,11 +1,9 @@
 """`jaxreg predict`."""
 
 import codecs
-import csv
 import dataclasses
-import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +13,14 @@ from jaxreg._core.files import write_text
 from jaxreg.cli._console import UsageError, make_console, parse
 from jaxreg.cli._evaluate import Reading
 from jaxreg.data._dataset import Inputs
+from jaxreg.data._reading import printable
 from jaxreg.runs._trained import Trained
 
 _FORMULA = re.compile(r"\s*[=+\-@'#\uff1d\uff0b\uff0d\uff20]|[\t\r\n]|\s*(true|false)\s*$", re.I)
+# A spreadsheet may split at any of these, so a cell that has one is quoted.
+_NEEDS_QUOTES = re.compile(r'[,;|"\t\r\n]')
+# One that splits at semicolons or tabs alone ignores those quotes, and would run this whole piece.
+_INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?= *[=+\-@][^;\t\r\n]*[;\t\r\n])")
 # The only letters in what a spreadsheet turns into a number, a date or a time: 1e5, MAR1, 2 PM.
 _NOTATION = re.compile(
     r"jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|"
@@ -47,14 +50,14 @@ def main(argv: Sequence[str]) -> None:
         _check_out(flags.out, flags.data, trained.settings.data)
     inputs = trained.unlabelled(flags.data)
     columns = _columns(trained, inputs)
-    text = io.StringIO()
-    csv.writer(text).writerows([columns, *zip(*columns.values(), strict=True)])
+    rows = [columns, *zip(*columns.values(), strict=True)]
     if flags.out is None:
-        print(text.getvalue(), end="")
+        print("".join(printable(_line(row)) + "\r\n" for row in rows), end="")
         return
+    text = "".join(_line(row) + "\r\n" for row in rows)
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     # Without a byte-order mark, Excel reads accents in a Windows encoding.
-    write_text(flags.out, ("" if text.getvalue().isascii() else "\ufeff") + text.getvalue())
+    write_text(flags.out, ("" if text.isascii() else "\ufeff") + text)
     console.print(f"Wrote {len(inputs.x)} predictions to {flags.out}")
     if trained.table and inputs.heading == "after":
         value = columns["prediction"][-1]
@@ -93,10 +96,17 @@ def _columns(trained: Trained, inputs: Inputs) -> dict[str, Sequence[object]]:
     }
 
 
+def _line(row: Iterable[object]) -> str:
+    """Python's CSV writer would quote for commas only."""
+    cells = (cell.replace('"', '""') for cell in map(str, row))
+    return ",".join(f'"{cell}"' if _NEEDS_QUOTES.search(cell) else cell for cell in cells)
+
+
 def _as_text(value: object) -> object:
     """A leading apostrophe makes a spreadsheet leave the cell alone."""
     if not isinstance(value, str) or re.fullmatch(r"0|[1-9][0-9]{0,14}", value):
         return value
+    value = _INNER_FORMULA.sub("'", value)
     rest = _NOTATION.sub("", value)
     is_converted = any(map(str.isdigit, rest)) and not any(map(str.isalpha, rest))
     return f"'{value}" if is_converted or _FORMULA.match(value) else value

@@ -3,40 +3,32 @@
 import contextlib
 import csv
 import dataclasses
-import functools
 import glob
-import gzip
-import io
 import itertools
-import re
 import textwrap
-import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import duckdb
 import numpy as np
 
+from jaxreg.data import _csv
 from jaxreg.data._dataset import Table
 from jaxreg.data._labels import fold
-from jaxreg.data._reading import Budget, Options, listed, option, warn
+from jaxreg.data._reading import INDEX_NAMES, RULES, Budget, Options, listed, option, warn
 
 # DuckDB's own buffers, which even a tiny file needs.
 _OVERHEAD_GB = 0.5
-_TITLE_ROWS, _BLOCK, _BATCH_CELLS, _MAX_CELL = 50, 2**16, 2**18, 2**21
-# The delimiter, the names and the line.
-_Header = tuple[str, list[str], int]
-# At the start of any line, since files get joined.
-_BYTE_ORDER_MARK = re.compile(r"\ufeff(?<![^\r\n]\ufeff)")
-_BLANKS = " \t\r\n\xa0"
+_BATCH_CELLS, _MAX_CELL = 2**18, 2**21
 
 
 @dataclasses.dataclass
 class Cells:
-    """The rows below the header that are not empty.
+    """The rows below the header.
 
     The table `cells` has a line for each cell: its row's `index`, its column's `place`, and its
-    text `v`. So one query serves any number of columns. Queries have no order unless they ask.
+    text `v`. So one query serves any number of columns. DuckDB returns lines in any order once a
+    query has a join, and it makes one of a long `IN`. So no result is read by its position.
     """
 
     database: duckdb.DuckDBPyConnection
@@ -49,29 +41,37 @@ class Cells:
     length: int = 0
     # The number of cells and the line of the row that ends soonest.
     shortest: tuple[float, int] = (np.inf, 0)
+    # For each place of a Parquet file, whether its type is text. A CSV file has no types.
+    is_string: dict[int, bool] = dataclasses.field(default_factory=dict)
 
     @property
     def is_checked(self) -> bool:
         """An old run's own data must load as it did. Other data need not."""
-        return bool(self.known) or not self.options.old_reading
+        return bool(self.known) or self.options.rules == RULES
 
     def find(self, name: str) -> str:
         """The header's spelling of `name`."""
         found = [name] if name in self.places else [n for n in self.places if fold(n) == fold(name)]
         if len(found) != 1:
-            raise ValueError(f"has no column {name!r}. Its columns are {listed(self.places)}")
+            message = f"has no column {name!r}. Its columns are {listed(self.places)}"
+            if name == self.options.time and "" in self.header and not self.known:
+                message += f". For the one with no name, give {option('time', INDEX_NAMES[0])}"
+            raise ValueError(message)
         return found[0]
 
     def among(self, names: Collection[str]) -> str:
         return f"cells WHERE place IN ({', '.join(str(self.places[n]) for n in names) or -1})"
 
     def select(self, names: Collection[str], expression: str) -> dict[str, np.ndarray]:
-        """An SQL expression of the cell `v`, for every row of those columns."""
-        query = self.database.execute(
-            f"SELECT {expression} AS result FROM {self.among(names)} ORDER BY index, place"
-        )
-        columns = query.fetchnumpy()["result"].reshape(self.length, len(names)).T.copy()
-        return dict(zip(sorted(names, key=self.places.__getitem__), columns, strict=True))
+        """An SQL expression of the cell `v`, never NULL, for every row of those columns."""
+        slots = np.zeros(len(self.header), np.intp)
+        slots[[self.places[name] for name in names]] = np.arange(len(names))
+        query = f"SELECT index, place, {expression} AS result FROM {self.among(names)}"
+        found = self.database.execute(query).fetchnumpy()
+        # Putting each value at its address is faster than having DuckDB sort them.
+        columns = np.empty((len(names), self.length), found["result"].dtype)
+        columns[slots[found["place"]], found["index"]] = found["result"]
+        return dict(zip(names, columns, strict=True))
 
     def row(self, index: int) -> list[str]:
         query = f"SELECT v FROM cells WHERE index = {index} ORDER BY place"
@@ -90,12 +90,21 @@ class Cells:
 
 @contextlib.contextmanager
 def opened(
-    path: Path, wanted: Collection[str], options: Options, known: Table | None
+    path: Path,
+    wanted: Collection[str],
+    options: Options,
+    known: Table | None,
+    *,
+    keeps_empty: bool = False,
 ) -> Iterator[Cells]:
-    """The table whose header is the first row to name the `wanted` columns."""
+    """The table whose header is the first row to name the `wanted` columns.
+
+    A row in which every cell is empty is left out, unless `keeps_empty`.
+    """
     Budget(options.max_gb).add(path.stat().st_size, "is large")
     config: dict[str, str | float | list[str]] = {
         "autoinstall_known_extensions": False,
+        "preserve_insertion_order": True,
         "temp_directory": "",
         "memory_limit": f"{options.max_gb + _OVERHEAD_GB}GB",
     }
@@ -105,8 +114,10 @@ def opened(
             database.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
             database.execute("CREATE TABLE cells (index INTEGER, place INTEGER, v VARCHAR)")
             cells = Cells(database, options, known)
-            is_parquet = path.suffix.lower() in (".parquet", ".pq")
-            _insert(cells, _parquet(cells, path) if is_parquet else _csv(cells, path, wanted))
+            if path.suffix.lower() in (".parquet", ".pq"):
+                _insert(cells, _parquet_rows(cells, path, keeps_empty))
+            else:
+                _insert(cells, _csv_rows(cells, path, wanted, keeps_empty))
             yield cells
     except duckdb.OutOfMemoryException as error:
         raise ValueError(
@@ -140,28 +151,61 @@ def _insert(cells: Cells, rows: Iterator[list[str]]) -> None:
         warn("An index column with no name is left out.")
 
 
-def _parquet(cells: Cells, path: Path) -> Iterator[list[str]]:
+def _parquet_rows(cells: Cells, path: Path, keeps_empty: bool) -> Iterator[list[str]]:
     query, file = cells.database.cursor().execute, [glob.escape(str(path.resolve()))]
     total = "coalesce(sum(greatest(total_uncompressed_size, 4 * num_values)), 0)"
     ((size,),) = query(f"SELECT {total} FROM parquet_metadata(?)", file).fetchall()
     Budget(cells.options.max_gb).add(size, "unpacks to many values")
+    source = "read_parquet(?, hive_partitioning = false)"
+    described = query(f"SELECT * FROM {source} LIMIT 0", file).description
+    names = [name for name, *_ in described]
+    if cells.options.rules >= 4:
+        # DuckDB renames a column whose name another has in any letter case, as `A` to `A_1`.
+        fields = query("SELECT name, num_children FROM parquet_schema(?)", file).fetchall()
+        names = _top_level(fields)
+    cells.is_string = {
+        place: str(kind) == "VARCHAR" for place, (_, kind, *_) in enumerate(described)
+    }
+    names = ["" if name == "__index_level_0__" else name.strip() for name in names]
+    yield _csv.with_index_named(names, cells.options)
     text = "coalesce(replace(nfc_normalize(COLUMNS(*)::VARCHAR), chr(0), ''), '')"
-    result = query(f"SELECT {text} FROM read_parquet(?, hive_partitioning = false)", file)
-    yield ["" if name == "__index_level_0__" else name.strip() for name, *_ in result.description]
-    yield from filter(any, ([v.strip(_BLANKS) for v in row] for row in iter(result.fetchone, None)))
+    # A plain SELECT keeps the order of the file, under `preserve_insertion_order`.
+    result = query(f"SELECT {text} FROM {source}", file)
+    rows = ([cell.strip(_csv.BLANKS) for cell in row] for row in iter(result.fetchone, None))
+    yield from rows if keeps_empty else filter(any, rows)
 
 
-def _csv(cells: Cells, path: Path, wanted: Collection[str]) -> Iterator[list[str]]:
+def _top_level(fields: list[tuple[str, int | None]]) -> list[str]:
+    """The columns of a Parquet schema, which lists its root and then each field depth first."""
+    names, nested = [], 0
+    for name, children in fields[1:]:
+        if nested:
+            nested -= 1
+        else:
+            names.append(name)
+        nested += children or 0
+    return names
+
+
+def _csv_rows(
+    cells: Cells, path: Path, wanted: Collection[str], keeps_empty: bool
+) -> Iterator[list[str]]:
     options, usual = cells.options, cells.known.delimiter if cells.known else ","
-    delimiters = (
-        [options.delimiter.replace(r"\t", "\t")] if options.delimiter else [usual, *",;\t|"]
-    )
-    top = list(itertools.islice(_lines(path, options), _TITLE_ROWS))
-    cells.delimiter, header, start = _header(top, wanted, delimiters)
-    yield header
-    width, unnamed = len(header), [place for place, name in enumerate(header) if place and not name]
-    for line, row in _rows(_lines(path, options), cells.delimiter, cells.is_checked):
-        if line <= start:
+    header = _csv.find_header(path, wanted, usual, options)
+    cells.delimiter, width = header.delimiter, len(header.names)
+    yield header.names
+    unnamed = [place for place, name in enumerate(header.names) if place and not name]
+    blank_lines = 0
+    for line, row in _csv.rows_below(path, header, options, is_checked=cells.is_checked):
+        if not row:
+            blank_lines += 1
+            continue
+        if keeps_empty and width == 1:  # With one column, a blank line is all that a gap leaves.
+            yield from [[""]] * blank_lines
+        blank_lines = 0
+        if not any(row):
+            if keeps_empty:
+                yield [""] * width
             continue
         if len(row) == width and not unnamed:
             yield row
@@ -175,79 +219,3 @@ def _csv(cells: Cells, path: Path, wanted: Collection[str]) -> Iterator[list[str
                 "quote cells that hold the separator"
             )
         yield row[:width]
-
-
-def _lines(path: Path, options: Options) -> Iterator[str]:
-    budget, opener = Budget(options.max_gb), gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding=options.encoding, newline="") as file:
-            # Whole lines, many at a time. The limit also stops a line that never ends.
-            while text := file.read(_BLOCK) + file.readline(int(1e9 * options.max_gb) + 1):
-                budget.add(len(text), "unpacks to much text")
-                if "\0" in text and not options.old_reading:
-                    raise UnicodeError("it has a null character")
-                text = _BYTE_ORDER_MARK.sub("", text).replace("\0", "?")
-                yield from io.StringIO(unicodedata.normalize("NFC", text), newline="")
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"is not text in {options.encoding} ({error}). Give its encoding, such as "
-            f"{option('encoding', 'windows-1252')} or {option('encoding', 'utf-16')}"
-        ) from error
-
-
-def _rows(lines: Iterable[str], delimiter: str, is_strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the number of its first line.
-
-    DuckDB's own reader cannot pad short rows without losing all that follows an unclosed quote.
-    """
-    mark = delimiter if len(delimiter) == 1 else "\x1f"
-    split = functools.partial(csv.reader, delimiter=mark, skipinitialspace=True)
-    lines = lines if mark == delimiter else (line.replace(delimiter, mark) for line in lines)
-    lines, copy = itertools.tee(lines)
-    reader, start = split(lines), 1
-    try:
-        for row in reader:
-            own = [next(copy)]
-            if reader.line_num > start:
-                own += itertools.islice(copy, reader.line_num - start)
-            if is_strict and (len(own) > 1 or (row and row[-1].endswith(("\n", "\r")))):
-                next(split(own, strict=True))
-                # A stray quote can be closed by another. Then each line is a whole row.
-                if len(own) > 2 and {line.count(mark) for line in own} == {len(row) - 1}:
-                    raise csv.Error
-            if any(row := [cell.strip(_BLANKS) for cell in row]):
-                yield start, row
-            start += len(own)
-    except csv.Error as error:
-        raise ValueError(
-            f"line {start} has a quote that is not closed in its cell. Close it, or remove it"
-        ) from error
-
-
-def _header(top: list[str], wanted: Collection[str], delimiters: list[str]) -> _Header:
-    """The row that is most like the header."""
-    found = []
-    for delimiter in dict.fromkeys(delimiters):
-        rows = list(_rows(top, delimiter, False))
-        # yfinance spreads its header over three rows, of which the last names only the time.
-        levels = {row[0]: row[1:] for _, row in rows[:2]}
-        if levels.keys() == {"Price", "Ticker"} and rows[2:] and not any(rows[2][1][1:]):
-            rows[:3] = [(rows[2][0], [rows[2][1][0], *levels["Price"]])]
-        found += [(delimiter, row, line) for line, row in rows]
-    if not found:
-        raise ValueError("is empty")
-    names = set(map(fold, wanted))
-    likeness = [(len(names & set(map(fold, row))), sum(map(bool, row)) > 1) for _, row, _ in found]
-    delimiter, header, line = found[likeness.index(max(likeness))]
-    # In a file with no header, a name can match a value, which then stands in other rows too.
-    is_value = any(re.fullmatch(r"-?\d+[.,]\d+", cell) for cell in header) and any(
-        mark == delimiter and other != line and names & set(map(fold, row))
-        for mark, row, other in found
-    )
-    if is_value or not max(likeness)[0]:
-        raise ValueError(
-            f"has no header with {listed(wanted)}. It starts with [{listed(header)}]. If that is "
-            "data, add a line above it that names the columns. If it is split wrongly, give the "
-            f"separator, as in {option('delimiter', ';')}"
-        )
-    return delimiter, header, line

@@ -1,14 +1,12 @@
-"""What a table's cells mean: numbers in the file's notation, words, times, or missing values."""
+"""What a table's cells mean: numbers in the file's notation, words, or missing values."""
 
-import dataclasses
-import datetime
-import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.data import _totals
 from jaxreg.data._cells import Cells
 from jaxreg.data._labels import fold
 from jaxreg.data._reading import Budget, Options, option, warn
@@ -20,27 +18,16 @@ _NO_TEXT = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"
 _NO_NUMBER = r"(?i)[-?.\x{2013}]*|#[#A-Z/0]*[#A!?]|n/?a|<na>|none|null|nan"
 # A number, perhaps with a sign, brackets or a unit that cannot be read.
 _LIKE_A_NUMBER = r"[^\pL\pN]{0,3}\pN[\pN\pZ.,'']*([eE][+-]?\d+)?\PN{0,6}"
+# A number among longer words, which names such as Zone 3, A320 and Jan 1 2000 are not.
+_AMOUNT = "|".join(
+    [
+        _LIKE_A_NUMBER,
+        r"[^\pL\pN]*\pN+\pZ\PN*",  # 12 kilograms
+        r"\PN*\pN+([.,''\x{2019}]\pN+|\pZ\pN{3})+\PN*",  # about 12.5
+        r"[^\pL\pN]*([A-Z]{3}\pZ|(Rs|kr)\.?|\pL+\p{Sc})[^\pL\pN]*\pN+\PN*",  # USD 12, R$12
+    ]
+)
 _PLAIN, _HAS_POINT = "try_cast(v AS DOUBLE)", r"regexp_matches(v, '\d\.\d')"
-_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?")
-_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
-_NAMED = ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")
-_DAYS = [order.replace(" ", mark) for order in _ORDERS for mark in "-/."]
-_DAYS += [*_NAMED, *(spelling.replace("%b", "%B") for spelling in _NAMED)]
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%g", " %I:%M %p", " %I:%M:%S %p")
-_MONTHS = ("%Y-%m", "%Y/%m", "%m/%Y", "%m.%Y", "%b %Y", "%B %Y", "%b-%Y", "%YM%m")
-_PACKED = ("%Y%m%d", "%d%m%Y", "%m%d%Y")
-# A spreadsheet may leave out the clock at midnight, so each spelling of the day has all clocks.
-_SPELLINGS = {day: [day + clock for clock in _CLOCKS] for day in _DAYS}
-_SPELLINGS |= {spelling: [spelling] for spelling in (*_MONTHS, *_PACKED)}
-# Too many plain numbers fit these for them to be read without asking.
-_DOUBTFUL = ["%d%m%y", "%m%d%y", "%y%m%d", "%m%Y", "%m%y"]
-_DOUBTFUL += [day + clock for day in _PACKED[1:] for clock in ("%H", "%H%M", "%H%M%S")]
-_QUARTER = r"""CASE WHEN regexp_full_match(v, '(?i)\d{4}[- :/]?Q[1-4]|Q[1-4][- /]?\d{4}') THEN
-    make_date(regexp_extract(v, '(\d{4})($|\D)', 1)::INT,
-        3 * regexp_extract(v, '(?i)Q(.)', 1)::INT - 2, 1) END"""
-_STANDARD = {"ISO 8601": "try_cast(v AS TIMESTAMPTZ)", "quarters": _QUARTER}
-_NUMBER = r"[+-]?(?=\.?\d)[\d,]*\.?\d*([eE][+-]?\d+)?"
-_TWENTY_YEARS = 20 * 365.25 * 86400e6
 
 
 class Columns(NamedTuple):
@@ -54,13 +41,34 @@ class Columns(NamedTuple):
 
 
 def holding_text(cells: Cells, names: Collection[str]) -> set[str]:
-    """The columns in which most cells are unlike numbers. One stray word does not count."""
+    """The columns in which most cells, and most different values, are unlike numbers.
+
+    So a word among numbers is an error when they are read, however often it stands there.
+    """
+    text = _unlike(cells, f"FROM {cells.among(names)}", _LIKE_A_NUMBER)
+    if cells.options.rules < 4:
+        return text
+    text = _unlike(cells, f"SELECT DISTINCT place, v FROM {cells.among(text)}", _AMOUNT)
+    return text | _codes(cells, [name for name in names if cells.is_string.get(cells.places[name])])
+
+
+def _unlike(cells: Cells, values: str, pattern: str) -> set[str]:
+    """The columns in which most of what the query `values` gives is no number and no `pattern`."""
     is_number = (
         f"CASE WHEN isfinite({_PLAIN}) THEN 1 "
         f"WHEN regexp_full_match(v, '{_NO_NUMBER}|#.*|[+-]?(nan|inf|infinity)') THEN NULL "
-        f"ELSE regexp_full_match(v, '{_LIKE_A_NUMBER}')::INT END"
+        f"ELSE regexp_full_match(v, '{pattern}')::INT END"
     )
-    query = f"SELECT place FROM {cells.among(names)} GROUP BY place HAVING avg({is_number}) < 0.5"
+    query = f"SELECT place FROM ({values}) GROUP BY place HAVING avg({is_number}) < 0.5"
+    return {cells.header[place] for (place,) in cells.database.execute(query).fetchall()}
+
+
+def _codes(cells: Cells, strings: Collection[str]) -> set[str]:
+    """The Parquet columns of strings that are digits alone, or would merge as numbers."""
+    query = rf"""SELECT place FROM {cells.among(strings)}
+        AND NOT regexp_full_match(v, '{_NO_NUMBER}')
+        GROUP BY place HAVING bool_and(regexp_full_match(v, '\d+'))
+        OR count(DISTINCT v) FILTER ({_PLAIN} IS NOT NULL) > count(DISTINCT {_PLAIN})"""
     return {cells.header[place] for (place,) in cells.database.execute(query).fetchall()}
 
 
@@ -71,16 +79,16 @@ def read(cells: Cells, names: Sequence[str], as_text: set[str]) -> Columns:
             f"line {cells.shortest[1]} has fewer cells than the header. Remove it if it is a note "
             "or was cut off. Otherwise give it a separator for each cell that is missing"
         )
-    columns = _numbers(cells, [name for name in names if name not in as_text])
+    columns = numbers(cells, [name for name in names if name not in as_text])
     if cells.is_checked:
-        _check_examples(cells, columns.values)
+        _totals.refuse(cells, columns.values)
     # Codes spare Python a string for each cell.
-    words = f"SELECT '' UNION SELECT v FROM {cells.among(as_text)}"
+    words = f"SELECT '' UNION SELECT v FROM {cells.among(as_text)} ORDER BY 1"
     cells.database.execute(f"CREATE TYPE word AS ENUM ({words})")
     ((known,),) = cells.database.execute("SELECT enum_range(NULL::word)").fetchall()
     declared = set(map(fold, cells.options.categorical))
     for name, column in cells.select(as_text, "enum_code(v::word)").items():
-        absent = ("",) if cells.options.old_reading or fold(name) in declared else _NO_TEXT
+        absent = ("",) if cells.options.rules < 3 or fold(name) in declared else _NO_TEXT
         found, codes = np.unique(column, return_inverse=True)
         columns.words[name] = [known[code] for code in found]
         is_gap = np.array([word in absent for word in columns.words[name]])
@@ -88,27 +96,17 @@ def read(cells: Cells, names: Sequence[str], as_text: set[str]) -> Columns:
     return columns
 
 
-def _check_examples(cells: Cells, numbers: dict[str, np.ndarray]) -> None:
-    """Refuses a row that is the sum of the others, and a last row that is a total or a note."""
-    votes = np.zeros(cells.length, int)
-    for values in numbers.values():
-        if np.count_nonzero(np.nan_to_num(values)) > 5 and (total := np.nansum(values)):
-            votes += np.isclose(2 * values, total, rtol=1e-3, atol=0)
-    if not cells.options.time and 2 * votes.max() > len(numbers):
-        raise ValueError(f"{cells.where(int(votes.argmax()))} is a total. Remove it")
-    last = cells.row(cells.length - 1)
-    labels = [cell for cell in last if _TOTAL.fullmatch(fold(cell))]
-    count = "SELECT count(*) FROM cells WHERE v = ?"
-    is_total = labels and cells.database.execute(count, labels[:1]).fetchall() == [(1,)]
-    is_note = not cells.options.time and len(last) > 2 and " " in last[0] and not any(last[1:])
-    if is_total or is_note:
-        raise ValueError(f"{cells.where(cells.length - 1)} is a total or a note. Remove it")
-
-
-def _numbers(cells: Cells, names: Sequence[str]) -> Columns:
+def numbers(cells: Cells, names: Sequence[str]) -> Columns:
     """Columns that can be read in only one way settle the decimal mark for the others."""
     options, known = cells.options, cells.known
     marks = ("point", "comma") if options.decimal == "auto" else (options.decimal,)
+    # A number that Parquet holds as one has no notation: DuckDB wrote it, with a point.
+    typed = [name for name in names if cells.is_string.get(cells.places[name]) is False]
+    columns = cells.select(typed if cells.is_checked else [], _number("point"))
+    for name, values in columns.items():
+        if np.isinf(values).any():
+            raise _unreadable(cells, name, np.isinf(values))
+    names = [name for name in names if name not in columns]
     readings = {mark: cells.select(names, _number(mark)) for mark in marks}
     sure, doubtful = {}, []
     for name in names:
@@ -123,16 +121,21 @@ def _numbers(cells: Cells, names: Sequence[str]) -> Columns:
     evidence, chosen = set(sure.values()), dict(sure)
     if not evidence and known and known.decimal and known.delimiter == cells.delimiter:
         evidence = {known.decimal}
-    # Between commas, "1,2" may be a list. Only a number like "1.234,5" shows that points group.
+    # "1,2" may be a list. Only a number like "1.234,5", or training, proves that points group.
     commas = [name for name in sure if sure[name] == "comma"]
-    is_english = cells.delimiter == "," and not (known and known.decimal == "comma")
-    if doubtful and is_english and commas:
-        points = cells.select(commas, _HAS_POINT).values()
-        is_english = not options.old_reading and not any(map(np.any, points))
+    is_proved = bool(known and known.decimal == "comma")
+    if doubtful and commas and not is_proved:
+        is_proved = options.rules < 3 or any(map(np.any, cells.select(commas, _HAS_POINT).values()))
     for name, has_point in cells.select(doubtful, _HAS_POINT).items():
         point, comma = readings["point"][name], readings["comma"][name]
         differs = np.nan_to_num(point) != np.nan_to_num(comma)
-        left = {"point"} if is_english and has_point[differs].all() else evidence
+        left = evidence
+        if has_point[differs].all() and not is_proved:
+            # Commas part the cells where points are decimal, and semicolons where commas are.
+            if cells.delimiter == ",":
+                left = {"point"}
+            elif cells.delimiter != ";" and cells.is_checked:
+                left = evidence | {"point"} if evidence else evidence
         if len(left) != 1:
             raise ValueError(
                 f"{cells.quote(name, differs)}, which could be {point[differs][0]:g} or "
@@ -142,7 +145,7 @@ def _numbers(cells: Cells, names: Sequence[str]) -> Columns:
         if chosen[name] == "point" and commas:
             advice = f"If they group thousands, give {option('decimal', 'comma')}."
             warn(f"The points in {name!r} are read as decimal. {advice}")
-    columns = {name: readings[chosen.get(name, marks[0])][name] for name in names}
+    columns |= {name: readings[chosen.get(name, marks[0])][name] for name in names}
     decimal = used.pop() if len(used := set(chosen.values())) == 1 else None
     return Columns(columns, {}, decimal, _percentages(cells, columns))
 
@@ -150,7 +153,7 @@ def _numbers(cells: Cells, names: Sequence[str]) -> Columns:
 def _number(decimal: str) -> str:
     """SQL for a cell with this decimal mark: NaN if it is missing, and infinite if it is unfit."""
     mark, other = ".," if decimal == "point" else ",."
-    group, signed = rf"[{other}''\pZ]", "replace(v, chr(8722), '-')"
+    group, signed = rf"[{other}''\x{{2019}}\pZ]", "replace(v, chr(8722), '-')"
     digits = rf"([1-9]\d{{0,2}}({group}\d{{3}})+|\d*)([{mark}]\d*)?([eE][+-]?\d+)?"
     bare = rf"replace(regexp_replace({signed}, '{group}|[\p{{Sc}}%]', '', 'g'), ',', '.')"
     return rf"""coalesce(
@@ -206,131 +209,10 @@ def categories(columns: Columns, name: str, rows: np.ndarray, options: Options) 
             f"it with {option('time', name)}, or keep it with {keep}"
         )
     for value in found:
-        key = value if options.old_reading else unicodedata.normalize("NFKC", value).rstrip(".")
+        key = value if options.rules < 3 else unicodedata.normalize("NFKC", value).rstrip(".")
         if value and (other := alike.setdefault(fold(key), value)) != value:
             raise ValueError(
                 f"column {name!r} has both {other!r} and {value!r}. Spell them alike, or if they "
                 f"are different things, give {keep}"
             )
     return found
-
-
-@dataclasses.dataclass(frozen=True)
-class Times:
-    """The rows' `order` in time, and their sorted `values`. Dates are microseconds from 1970."""
-
-    order: np.ndarray
-    values: np.ndarray
-    # The spelling of the dates, or None for numbers.
-    spelling: str | None
-
-    def labels(self, rows: slice) -> list[str] | list[float]:
-        values = self.values[rows]
-        if not self.spelling:
-            return [int(value) if value.is_integer() else value for value in values.tolist()]
-        return np.datetime_as_string(values.astype("datetime64[us]"), "auto").tolist()
-
-    def label(self, row: int) -> str:
-        return str(self.labels(slice(row, row + 1 or None))[0])
-
-    def position(self, name: str, time: str) -> int:
-        """The number of rows before the `time` that the option `name` gave."""
-        try:
-            if self.spelling:
-                date = datetime.datetime.fromisoformat(time)
-                value = 1e6 * date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp()
-            else:
-                value = float(time)
-        except ValueError:
-            raise ValueError(
-                f"{option(name, time)} is not a time like {option(name, self.label(-1))}"
-            ) from None
-        return int(np.searchsorted(self.values, value))
-
-
-def read_times(cells: Cells, name: str) -> Times:
-    spelling, values = _dates(cells, name) or (None, _numbers(cells, [name]).values[name])
-    if (is_missing := np.isnan(values)).any():
-        raise ValueError(f"{cells.quote(name, is_missing)}, and so no time. Fill or remove the row")
-    order = np.argsort(values, kind="stable")
-    if (repeats := np.flatnonzero(np.diff(values[order]) == 0)).size:
-        first, second = order[repeats[0] : repeats[0] + 2].tolist()
-        raise ValueError(
-            f"column {name!r} has one time twice, in {cells.where(first)} and "
-            f"{cells.where(second)}. Keep one row for each time"
-        )
-    return Times(order, values[order], spelling)
-
-
-def _dates(cells: Cells, name: str) -> tuple[str, np.ndarray] | None:
-    """The spelling and the dates, if all spellings that fit agree. None for plain numbers."""
-    options, usual = cells.options, (cells.known and cells.known.date_format) or ""
-    if options.date_format == "number":
-        return None
-    readings, is_open = _readings(cells, name), options.date_format == "auto"
-    whole = {
-        spelling: dates
-        for spelling, dates in readings.items()
-        if not np.isnan(dates).any() and not (is_open and spelling in _DOUBTFUL)
-    }
-    if not whole and is_open and re.fullmatch(_NUMBER, cells.row(0)[cells.places[name]]):
-        if not options.old_reading:
-            _check_numbers(cells, name, readings)
-        return None
-    if not whole:
-        is_bad = min(map(np.isnan, readings.values()), key=np.sum, default=np.ones(1))
-        raise ValueError(
-            f"{cells.quote(name, is_bad)}, which is not a date "
-            f"{'like the others' if readings else 'in a known spelling'}. Write every date as "
-            f"2020-01-31, or give their spelling, as in {option('date_format', '%d/%m/%Y')}"
-        )
-    (spelling, dates), *others = [(usual, whole[usual])] if usual in whole else whole.items()
-    for other, rival in others:
-        if (differs := dates != rival).any():
-            raise ValueError(
-                f"{cells.quote(name, differs)}, and no row shows which part is the day. Give "
-                f"{option('date_format', spelling)} or {option('date_format', other)}"
-            )
-    # Such years are read as 1969 to 2068, so the 1960s would come last.
-    if "%y" in spelling and (np.diff(np.sort(dates)) > _TWENTY_YEARS).any():
-        raise ValueError(f"column {name!r} leaves its centuries open. Write years with four digits")
-    return spelling, dates
-
-
-def _check_numbers(cells: Cells, name: str, readings: dict[str, np.ndarray]) -> None:
-    """Refuses numbers of which most could be dates that come in another order."""
-    numbers = cells.select([name], "coalesce(try_cast(v AS DOUBLE), 0)")[name]
-    order = np.argsort(numbers)
-    fits = {key: dates[order][~np.isnan(dates[order])] for key, dates in readings.items()}
-    likely = [key for key, dates in fits.items() if len(dates) >= 0.75 * len(numbers)]
-    # A day or month in front moves the number by hundreds. A count does not.
-    if (np.diff(numbers[order]) >= 100).any() and any((np.diff(fits[k]) < 0).any() for k in likely):
-        choices = " or ".join(option("date_format", key) for key in (*likely, "number"))
-        raise ValueError(f"{cells.quote(name, numbers > 0)}, which could be a date. Give {choices}")
-
-
-def _readings(cells: Cells, name: str) -> dict[str, np.ndarray]:
-    """The column in each spelling that fits one of its first cells, with NaN where it does not."""
-    given, is_new = cells.options.date_format, not cells.options.old_reading
-    spellings = [*_SPELLINGS, *_DOUBTFUL] if given == "auto" else [given]
-    parsers = {spelling: _parser(spelling, is_new) for spelling in spellings}
-    parsers |= _STANDARD if given == "auto" else {}
-    # %Y also takes the 20 of 01/02/20, for the year 20.
-    parsers = {
-        key: f"CASE WHEN year({sql}) BETWEEN 1000 AND 2999 THEN epoch_us({sql})::DOUBLE END"
-        for key, sql in parsers.items()
-    }
-    counts = ", ".join(f"count({sql})" for sql in parsers.values())
-    query = cells.database.execute(f"SELECT {counts} FROM (FROM {cells.among([name])} LIMIT 3)")
-    fitting = (key for key, count in zip(parsers, query.fetchall()[0], strict=True) if count)
-    return {key: cells.select([name], f"coalesce({parsers[key]}, 'nan')")[name] for key in fitting}
-
-
-def _parser(spelling: str, restores_zeros: bool) -> str:
-    text = "v"
-    if restores_zeros and re.fullmatch("(%[dmyYHMS])+", spelling):
-        # Saved as a number, such a date loses the zeros at its start.
-        width, zeros = len(spelling) + 2 * ("%Y" in spelling), 3 if spelling[:2] == "%y" else 1
-        text = f"if(length(v) BETWEEN {width - zeros} AND {width}, lpad(v, {width}, '0'), NULL)"
-    formats = ("'" + each.replace("'", "''") + "'" for each in _SPELLINGS.get(spelling, [spelling]))
-    return f"try_strptime({text}, [{', '.join(formats)}])"

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile
 
-from jaxreg.data import _labels
+from jaxreg.data import _labels, _png
 from jaxreg.data._dataset import Dataset, Expected, Inputs, Split, hold_out, split_at_random
-from jaxreg.data._reading import Budget, Options, listed, naming, option, warn
+from jaxreg.data._reading import RULES, Budget, Options, listed, naming, option, warn
 from jaxreg.data._sources import IMAGES, UNKNOWN
 
 # As in training_set, seg_train, TestData or val2017.
@@ -85,20 +85,21 @@ def _files(path: Path) -> list[Path]:
 def _by_split(folder: Path, options: Options) -> dict[str, _Labelled]:
     """The files of each split folder, or under "all" if there are none."""
     paths = [(path, path.relative_to(folder).parts) for path in _files(folder)]
-    pattern = _OLD_SPLIT if options.old_reading else _SPLIT
+    pattern = _SPLIT if options.rules >= 3 else _OLD_SPLIT
     named = {parts[0]: pattern.search(parts[0].lower()) for _, parts in paths}
     # A class may be called train too, but then it holds images and not folders.
-    nested = {parts[:2] for _, parts in paths if len(parts) > 2}
-    has_splits = any(named[top] for top, _ in nested)
-    inner = {name for _, name in nested}
-    is_grid = min(len(named), len(inner)) > 1 and len(nested) == len(named) * len(inner)
-    if not (has_splits or options.old_reading) and (is_grid or all(named.values())):
+    has_splits = any(named[parts[0]] for _, parts in paths if len(parts) > 2)
+    is_checked = options.rules == RULES
+    if is_checked and not has_splits and all(named.values()):
         raise ValueError(f"has the folders {listed(named)}, which look like splits. {_LAYOUT}")
     splits: dict[str, _Labelled] = {}
     for path, parts in paths:
         split = (match := named[parts[0]]) and match[1] if has_splits else "all"
         if split is None or len(parts) < 2 + has_splits:
             raise ValueError(f"{Path(*parts)} has no class. {_LAYOUT}")
+        if is_checked and len(parts) > 2 + has_splits:
+            folders = listed(parts[has_splits:-1])
+            raise ValueError(f"{Path(*parts)} could have any of {folders} as its class. {_LAYOUT}")
         splits.setdefault(split, {})[path] = unicodedata.normalize("NFC", parts[has_splits])
     return splits
 
@@ -119,7 +120,7 @@ def _opened(path: Path) -> Iterator[ImageFile]:
     try:
         # `_decode` has the limit that the user can set.
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path, formats=("PNG", "JPEG"))
+            image = Image.open(_png.without_large_metadata(path), formats=("PNG", "JPEG"))
         with image:
             yield image
     except Image.DecompressionBombError as error:
@@ -139,7 +140,7 @@ def _shape(paths: Iterable[Path], options: Options) -> tuple[int, ...]:
         with _opened(path) as image:
             # A PNG's own `getexif` would decode it.
             is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes.append(image.size if is_turned and not options.old_reading else image.size[::-1])
+            sizes.append(image.size if is_turned and options.rules >= 3 else image.size[::-1])
             channels = channels if image.mode in _GREY else 3
     size = np.median(sizes, axis=0)
     size = np.ceil(size * min(_MAX_SIDE, size.max()) / size.max())
@@ -154,7 +155,7 @@ def _decode(paths: list[Path], model: Expected) -> np.ndarray:
     enough = (2 * max(shape[:2]),) * 2  # A JPEG decodes much faster at a reduced size.
     for path in paths:
         with _opened(path) as image:
-            if any(tile[3] in _DEEP for tile in image.tile) and not model.options.old_reading:
+            if any(tile[3] in _DEEP for tile in image.tile) and model.options.rules >= 3:
                 deep.add(path)
             cause = f"{path} has {image.width}x{image.height} pixels to decode"
             # A progressive JPEG keeps two bytes for each value, at whatever size it is decoded.
@@ -171,10 +172,14 @@ def _decode(paths: list[Path], model: Expected) -> np.ndarray:
     for index, path in enumerate(paths):
         with _opened(path) as image:
             image.draft(None, enough)
+            clear = _png.transparent_colour(image) if model.options.rules >= 4 else None
             ImageOps.exif_transpose(image, in_place=True)
-            x[index] = np.atleast_3d(
-                _deep_pixels(image, path, shape) if path in deep else _pixels(image, shape)
-            )
+            if path in deep:
+                x[index] = np.atleast_3d(_deep_pixels(image, path, shape, clear))
+                continue
+            if clear is not None:
+                image.info["transparency"] = clear
+            x[index] = np.atleast_3d(_pixels(image, shape))
     return x
 
 
@@ -188,9 +193,11 @@ def _pixels(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
 
 
-def _deep_pixels(image: Image.Image, path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """All 16 bits, as fractions on the scale of 8."""
-    values = np.atleast_3d(np.asarray(image, np.uint16))
+def _deep_pixels(
+    image: Image.Image, path: Path, shape: tuple[int, ...], clear: _png.Colour | None
+) -> np.ndarray:
+    """All 16 bits, as fractions on the scale of 8, with white for the colour `clear`."""
+    values = np.atleast_3d(np.array(image, np.uint16))
     if image.mode == "RGB":
         # Pillow keeps the high byte of a colour. Told that the other comes first, it keeps that.
         with _opened(path) as low:
@@ -198,6 +205,8 @@ def _deep_pixels(image: Image.Image, path: Path, shape: tuple[int, ...]) -> np.n
             ImageOps.exif_transpose(low, in_place=True)
             values <<= 8
             values |= np.asarray(low)
+    if clear is not None:
+        values[(values == clear).all(2)] = 2**16 - 1
     bands = (Image.fromarray(band.astype(np.float32)) for band in values.transpose(2, 0, 1))
     size = shape[1], shape[0]
     x = np.dstack([np.asarray(band.resize(size, Image.Resampling.BILINEAR)) for band in bands])

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import os
+import re
 import shlex
 import tarfile
 import textwrap
@@ -22,6 +23,12 @@ Channels = Literal["auto", "first", "last"]
 Task = Literal["auto", "classification", "regression"]
 Decimal = Literal["auto", "point", "comma"]
 _FOR_TABLES = ("target", "time", "window", "features", "ignore", "categorical")
+# Today's rules of reading, named after the format of run folder that came with them.
+RULES = 4
+# What `time` calls a column with no name. pandas has given it each of these.
+INDEX_NAMES = ("index", "unnamed: 0", "__index_level_0__")
+# Control characters but for tab and line feed, changes of direction, and undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _AS_FLAGS = contextvars.ContextVar("as_flags", default=False)
 _BAD_ARCHIVE = (EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 _UNREADABLE = (ValueError, OSError, RuntimeError, tokenize.TokenError, *_BAD_ARCHIVE)
@@ -48,8 +55,8 @@ class Options:
     decimal: Decimal
     date_format: str
     encoding: str
-    # Runs of formats 1 and 2 keep the reading that they were trained on, with its faults.
-    old_reading: bool = False
+    # A stored run keeps the reading that it was trained on, with its faults.
+    rules: int = RULES
 
     def __post_init__(self) -> None:
         for name, choices in (("channels", Channels), ("task", Task), ("decimal", Decimal)):
@@ -58,6 +65,8 @@ class Options:
             checks.count(option("window"), self.window)
         for size in self.image_shape or ():
             checks.count(option("image_shape"), size)
+        if self.time == "" and self.rules >= 4:
+            object.__setattr__(self, "time", INDEX_NAMES[0])
         if (self.time is None) != (self.window is None):
             raise ValueError(
                 f"{option('time')} and {option('window')} go together: the column that orders the "
@@ -109,7 +118,7 @@ def naming(what: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except _UNREADABLE as error:
         cause = str(error) if type(error) is ValueError else f"truncated or unreadable ({error})"
-        raise ValueError(f"{what}: {cause}") from error
+        raise ValueError(printable(f"{what}: {cause}")) from error
 
 
 class Unread(NamedTuple):
@@ -141,5 +150,10 @@ def listed(names: Iterable[object]) -> str:
     return textwrap.shorten(", ".join(map(repr, names)), 400, placeholder=" and more")
 
 
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey, such as the escape code `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+    warnings.warn(printable(message), stacklevel=1)

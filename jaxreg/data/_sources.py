@@ -137,6 +137,12 @@ def unlabelled(model: Expected, source: Source) -> Inputs:
         return reader.unlabelled(found, model)
 
 
+def count_cells(source: Source, options: Options) -> int:
+    """The size of a table, with the columns that are not used."""
+    with _found(source, options) as (reader, found):
+        return reader.count_cells(found, options)
+
+
 @contextlib.contextmanager
 def _found(source: Source, options: Options) -> Iterator[tuple[ModuleType, _arrays.Scanned | Path]]:
     """The module that reads the source, and what to give it. Errors inside name the source."""

@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxreg.data import _cells, _columns, _dataset, _labels
+from jaxreg.data import _cells, _columns, _dataset, _labels, _times
 from jaxreg.data._cells import Cells
-from jaxreg.data._columns import Columns, Times
+from jaxreg.data._columns import Columns
 from jaxreg.data._dataset import Dataset, Expected, Inputs, Label, Split, Table
 from jaxreg.data._labels import fold
 from jaxreg.data._reading import Budget, Options, listed, naming, option, warn
+from jaxreg.data._times import Times
 
 # A target of whole numbers is taken for classes if it has no more values than this.
 _MAX_NUMBERED_CLASSES = 20
@@ -25,7 +26,7 @@ def load(path: Path, options: Options) -> Dataset:
         target, time = cells.find(options.target), options.time and cells.find(options.time)
         names = _input_names(cells, target, time)
         declared = set(map(cells.find, options.categorical))
-        times = _columns.read_times(cells, time) if time else None
+        times = _times.read_times(cells, time) if time else None
         used = list(dict.fromkeys([*names, target]))
         as_text = declared.intersection(used) | _columns.holding_text(cells, used)
         columns = _columns.read(cells, used, as_text)
@@ -61,6 +62,12 @@ def load(path: Path, options: Options) -> Dataset:
     x = _windows(x, window)[:-1] if window else x
     train, val, test = (Split(x, y[window:], each) for each in rows)
     return Dataset(train, val, test, classes, table=table)
+
+
+def count_cells(path: Path, options: Options) -> int:
+    wanted = [name for name in (options.target, options.time) if name]
+    with _cells.opened(path, wanted, options, None) as cells:
+        return cells.length * len(cells.header)
 
 
 def _input_names(cells: Cells, target: str, time: str | None) -> list[str]:
@@ -182,14 +189,16 @@ def _read_again(
     if has_target:
         as_text[table.target] = any(isinstance(label, str) for label in model.classes)
     wanted = [*as_text, *filter(None, [table.time])]
-    with _cells.opened(path, wanted, model.options, table) as cells:
+    # Predictions are matched to rows by their number, so a row of gaps gets one too.
+    keeps_empty = not has_target and not table.time
+    with _cells.opened(path, wanted, model.options, table, keeps_empty=keeps_empty) as cells:
         cells.places = {name: cells.places[cells.find(name)] for name in wanted}
-        times = _columns.read_times(cells, table.time) if table.time else None
+        times = _times.read_times(cells, table.time) if table.time else None
         return table, _columns.read(cells, list(as_text), set(filter(as_text.get, as_text))), times
 
 
 def labelled(path: Path, model: Expected) -> dict[str, Split]:
-    """Every row, or for a series those that the run neither trained nor chose on."""
+    """Every row, or for a series those that the run neither trained nor chose on, if it has any."""
     table, columns, times = _read_again(path, model, has_target=True)
     order, examples = _examples(columns, table.target, times)
     x = _matrix(columns, table, order, model.options)
@@ -198,14 +207,15 @@ def labelled(path: Path, model: Expected) -> dict[str, Split]:
         return {"test": Split(x, y, examples)}
     if (last := examples[-1]) < table.window:
         raise ValueError(f"has {last + 1} rows, but the model's window needs {table.window + 1}")
-    if (start := times.position("test_from", table.test_from)) > last:
-        start = 0
+    name, start = "test", times.position("test_from", table.test_from)
+    if start > last:
+        name, start = "earlier", 0
         warn(
             f"{path} ends before {table.test_from}, where the run's test split starts. All of it "
-            "is scored, though the run may have trained on it."
+            "is scored as 'earlier', which is no test: the run may have trained on it."
         )
     rows = examples[examples >= max(start, table.window)] - table.window
-    return {"test": Split(_windows(x, table.window)[:-1], y[table.window :], rows)}
+    return {name: Split(_windows(x, table.window)[:-1], y[table.window :], rows)}
 
 
 def unlabelled(path: Path, model: Expected) -> Inputs:

@@ -25,12 +25,15 @@ from jaxreg._core.files import (
     write_json,
     write_text,
 )
+from jaxreg.data import _sources
 from jaxreg.data._dataset import Table
 from jaxreg.data._reading import flag
 from jaxreg.runs._settings import FORMAT_1_OPTIONS, Settings
 from jaxreg.training import Checkpoints
 
-FORMAT = 3
+FORMAT = 4
+# DuckDB reads a table of more cells than this in parallel, and format 3 relied on its order.
+_CELLS_IN_ORDER = 122_880
 # Format 2 refused missing values, and stored no conventions.
 _FORMAT_2_TABLE: dict[str, object] = {
     "fills": {},
@@ -86,9 +89,32 @@ def read(folder: Path) -> Record:
 
 def settings_of(description: Record) -> Settings:
     """The settings of a stored run, with those that its format lacks as they then were."""
-    values = ({"old_reading": description["format"] < 3} | description["settings"]).items()
+    values = _settings_fields(description).items()
     stored: Record = {name: tuple(v) if isinstance(v, list) else v for name, v in values}
     return Settings(**stored).filled(FORMAT_1_OPTIONS)
+
+
+def _settings_fields(description: Record) -> Record:
+    """Formats 1 and 2 read data alike. Format 3 has `old_reading` for a run that still did."""
+    fields = dict(description["settings"])
+    if description["format"] < 4:
+        is_oldest = fields.pop("old_reading", description["format"] < 3)
+        fields["rules"] = 2 if is_oldest else 3
+    return fields
+
+
+def scrambling(description: Record, settings: Settings) -> str | None:
+    """What befell a stored run whose hash does not fit this data, if its size explains that."""
+    if description["format"] != 3 or not description.get("table") or not settings.target:
+        return None
+    if _sources.count_cells(settings.data, settings.reading()) <= _CELLS_IN_ORDER:
+        return None
+    return (
+        f"Version 0.3.0, which trained this run, could mix up the rows and columns of a table "
+        f"of over {_CELLS_IN_ORDER:,} cells. {settings.data} is that large, and is not what "
+        "the run learnt from. Unless the file was edited, the run learnt from scrambled data, and "
+        "its scores and predictions mean nothing. Train again, with a new --out."
+    )
 
 
 def table_fields(description: Record) -> Record | None:
@@ -104,8 +130,8 @@ def as_begun(settings: Settings, folders: Iterable[Path]) -> Settings:
         # A folder that cannot be read is new, or `claim` will say what is wrong with it.
         with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
             description = read(folder)
-            if settings_of(description).old_reading:
-                settings = dataclasses.replace(settings, old_reading=True)
+            rules = min(settings.rules, settings_of(description).rules)
+            settings = dataclasses.replace(settings, rules=rules)
             if description["format"] == 1:
                 settings = settings.filled(FORMAT_1_OPTIONS)
     return settings
@@ -143,7 +169,7 @@ def _checked(path: Path, stored: object) -> Record:
             raise Damaged(f"{path} is damaged: {name} is {json.dumps(stored.get(name))}.")
     if not _is_a(table_fields(stored), Table | None):
         raise Damaged(f"{path} is damaged: table is {json.dumps(stored['table'])}.")
-    settings, hints = stored["settings"], typing.get_type_hints(Settings)
+    settings, hints = _settings_fields(stored), typing.get_type_hints(Settings)
     for name in (*_RESOLVED, *settings):
         value = settings.get(name)
         if name not in hints or not _is_a(value, hints[name]):
@@ -187,6 +213,9 @@ def claim(folder: Path, description: Record) -> Record:
         if name not in _MAY_CHANGE and was[name] != now[name]
     ]
     if any(stored[name] != description[name] for name in ("fingerprint", "classes")):
+        cause = None if changes else scrambling(stored, settings_of(description))
+        if cause:
+            raise ValueError(f"{folder} cannot be resumed. {cause}")
         source = stored["settings"].get("data")
         changes.append(f"the data differs from that of --data {source}")
     if changes:

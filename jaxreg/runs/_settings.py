@@ -9,7 +9,7 @@ import tyro
 from jaxreg import Execution, Scaling, Schedule, StackMode
 from jaxreg._core import checks
 from jaxreg.data import Dataset, _sources
-from jaxreg.data._reading import Channels, Decimal, Options, Task, flag
+from jaxreg.data._reading import RULES, Channels, Decimal, Options, Task, flag
 from jaxreg.models._network import Norm
 
 # `Settings` with no None left in place of a default, which the types of its fields cannot say.
@@ -125,7 +125,7 @@ class Settings:
     """The shape of one image, if they were saved flat, or the size to bring image files to."""
     max_gb: float = 8.0
     """Refuse data that would take more memory than this."""
-    old_reading: tyro.conf.Suppress[bool] = False
+    rules: tyro.conf.Suppress[int] = RULES
 
     def check(self) -> None:
         """Refuses bad values before any data is read."""

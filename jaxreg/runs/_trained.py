@@ -22,6 +22,10 @@ from jaxreg.training import Checkpoints
 _BATCH_SIZE = 256
 
 
+class Scrambled(ValueError):
+    """The run was trained on a table whose cells had been mixed up."""
+
+
 class Trained:
     """The description of a run, and the weights that its newest checkpoint selects."""
 
@@ -38,6 +42,7 @@ class Trained:
         if state is like:
             raise ValueError(f"{folder} has no checkpoint yet. Let it train for an epoch.")
         self.step, history = int(state.step), Progress.from_info(info, folder).history
+        self._epochs = len(history)
         self.weights = state.selected if history else (state.params, state.model_state)
         self.table = table = Table(**fields) if (fields := _folder.table_fields(stored)) else None
         if table and not table.fills:  # Format 2 has no medians, but its model has the means.
@@ -60,18 +65,26 @@ class Trained:
         return np.concatenate(outputs)[: len(split)]
 
     def own_splits(self, source: str) -> dict[str, Split] | None:
-        """The validation and test splits, if the source holds what the run was trained on."""
-        data = dataclasses.replace(self.settings, data=source).load_data()
-        is_same = data.fingerprint() == self.description["fingerprint"]
-        return (
-            {"val": data.val, "test": data.test}
-            if is_same and data.classes == self.classes
-            else None
-        )
+        """The validation and test splits, if the source holds what the run was trained on.
+
+        Raises:
+          Scrambled: If it seems to be the run's own table, which the run read wrongly.
+        """
+        settings = dataclasses.replace(self.settings, data=source)
+        data = settings.load_data()
+        if data.fingerprint() == self.description["fingerprint"] and data.classes == self.classes:
+            return {"val": data.val, "test": data.test}
+        # A run does not store its number of rows, but its steps and epochs give that away. The
+        # margin is for missing targets, since scrambling changed how many rows had one.
+        epochs = self.step * settings.batch_size / len(data.train)
+        is_as_long = 0.8 * self._epochs <= epochs <= 1.2 * (self._epochs + 1)
+        if is_as_long and (cause := _folder.scrambling(self.description, settings)):
+            raise Scrambled(cause)
+        return None
 
     def labelled(self, source: Source) -> dict[str, Split]:
         splits = _sources.labelled(self._expected(), source)
-        self._check_scale(source, splits.get("test") or splits["val"])
+        self._check_scale(source, splits.get("test") or next(iter(splits.values())))
         return splits
 
     def unlabelled(self, source: Source) -> Inputs:

@@ -11,7 +11,7 @@ from flax import nnx
 from PIL import Image
 
 from jaxreg.cli import main
-from jaxreg.cli._predict import _as_text
+from jaxreg.cli._predict import _as_text, _line
 from jaxreg.runs import load_inputs, load_model
 from tests.cli.common import jaxreg, metrics
 from tests.helpers import ROOT, assert_close
@@ -104,6 +104,11 @@ def test_names_stay_text_in_a_spreadsheet():
         assert _as_text(name) == name
 
 
+def test_no_piece_of_a_name_becomes_a_formula_where_semicolons_separate():
+    assert _line(map(_as_text, [1, "a;=2+2", 'b\t"c"', "d e"])) == '1,"a;=2+2","b\t""c""",d e'
+    assert _as_text("a;=2+2;b") == "a;'=2+2;b"
+
+
 def test_the_command_line_names_flags(tmp_path, capsys):
     data = write_prices(tmp_path / "prices.csv")
     assert "with --target" in jaxreg(capsys, "train", "--data", data, status=1)
@@ -121,8 +126,17 @@ def test_format_2_loads_and_resumes(tmp_path, capsys):
     assert "Resuming at step 4" in jaxreg(capsys, "train", *flags)
     assert len(metrics(run)) == 3 and metrics(run)[:2] == recorded
     assert "--window was 3, now 2" in jaxreg(capsys, "train", *flags, "--window", 2, status=1)
-    assert json.loads((run / "summary.json").read_text())["settings"]["old_reading"]
+    assert json.loads((run / "summary.json").read_text())["settings"]["rules"] == 2
     assert json.loads((run / "run.json").read_text())["format"] == 2
+
+    # Its first rows are no test split.
+    first = tmp_path / "first.csv"
+    first.write_text("\n".join(data.read_text().splitlines()[:12]))
+    assert json.loads(jaxreg(capsys, "evaluate", run, "--data", first, "--json")).keys() == {
+        "step",
+        "earlier_loss",
+        "earlier_mse",
+    }
 
     # It has no medians, so a gap with no earlier value gets the mean of training.
     gap = tmp_path / "gap.csv"
@@ -156,3 +170,50 @@ def test_format_3_loads_predicts_and_resumes(tmp_path, capsys):
     text = jaxreg(capsys, "train", *flags, "--data", data, "--out", run)
     assert "Resuming at step 4" in text and "2 classes: 'groß', 'mäßig'" in text
     assert len(metrics(run)) == 3 and metrics(run)[:2] == recorded
+    assert json.loads((run / "summary.json").read_text())["settings"]["rules"] == 3
+    assert json.loads((run / "run.json").read_text())["format"] == 3
+
+    # A large table that is not what the run learnt from, as when its cells had been mixed up.
+    header, *rows = data.read_bytes().splitlines()
+    large, small = tmp_path / "large.csv", tmp_path / "small.csv"
+    large.write_bytes(b"\n".join([header + b";" * 2600, *rows[::-1]]))
+    small.write_bytes(b"\n".join([header, *rows[::-1]]))
+    stored = json.loads((run / "run.json").read_text())
+    for path, cause in ((small, "has changed since"), (large, "scrambled data")):
+        stored["settings"]["data"] = str(path)
+        (run / "run.json").write_text(json.dumps(stored))
+        assert main(["evaluate", str(run)]) == 1 and cause in capsys.readouterr().err
+    for command, status in ((["evaluate", run], 0), (["train", *flags, "--out", run], 1)):
+        assert main(list(map(str, [*command, "--data", large]))) == status
+        assert "Train again" in capsys.readouterr().err
+
+
+def test_format_4_loads_predicts_and_resumes(tmp_path, capsys):
+    """The fixture is an interrupted run. It must never be made again: see its README."""
+    run = shutil.copytree(ROOT / "tests/fixtures/run-format-4", tmp_path / "run")
+    data, recorded = ROOT / "tests/fixtures/run-format-4.parquet", metrics(run)
+    flags = [*SMALL, "--epochs", 3, "--batch-size", 16, "--target", "y"]
+    assert "Resuming at step 4" in jaxreg(capsys, "train", *flags, "--data", data, "--out", run)
+    assert len(metrics(run)) == 3 and metrics(run)[:2] == recorded
+
+    # Each row of a large table gets its own prediction.
+    random, new, out = np.random.default_rng(0), tmp_path / "new.csv", tmp_path / "out.csv"
+    numbers, codes = random.integers(-9, 9, (25_000, 5)), random.integers(3, size=25_000)
+    cells = np.c_[numbers[:, :2], np.array(["001", "01", "1"])[codes], numbers[:, 2:]]
+    new.write_text("\n".join(["a,b,c,d,e,f", *map(",".join, cells.tolist())]))
+    model = load_model(run)
+    logits = np.asarray(model(np.c_[numbers[:, :2], np.eye(3)[codes], numbers[:, 2:]]))
+    jaxreg(capsys, "predict", run, "--data", new, "--out", out)
+    rows, is_clear = read(out), np.abs(logits[:, 0] - logits[:, 1]) > 1e-4
+    found = np.array([model.classes.index(row["prediction"]) for row in rows])
+    assert (found == logits.argmax(1))[is_clear].all() and set(found) == {0, 1}
+    chances = [float(row["probability"]) for row in rows]
+    np.testing.assert_allclose(chances, jax.nn.softmax(logits).max(1), atol=1e-4)
+
+    # The file has the classes as they are, and the terminal gets no escape code.
+    assert model.classes == ("a;=2+2", "b\x1b[2J")
+    printed = jaxreg(capsys, "predict", run, "--data", data)
+    assert '"a;=2+2"' in printed and r"b\x1b[2J" in printed and "\x1b" not in printed
+    moved = run.rename(tmp_path / "\x1b[2J")
+    assert r"\x1b[2J at step 6" in jaxreg(capsys, "evaluate", moved, "--data", data)
+    assert r"\x1b[2J" in jaxreg(capsys, "evaluate", moved / "missing", status=1)

@@ -58,7 +58,7 @@ def test_trains_reports_and_reloads(tmp_path, capsys):
     assert "--rate was 0.5, now 0.2" in jaxreg(capsys, *command, "--rate", 0.2, status=1)
     with _folder.locked(out, "run.json"):
         assert "in use" in jaxreg(capsys, *command, status=1)
-    (out / "run.json").write_text('{"format": 4}')
+    (out / "run.json").write_text('{"format": 5}')
     assert "newer" in jaxreg(capsys, *command, status=1)
     assert metrics(out) == lines
 

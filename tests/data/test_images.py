@@ -97,29 +97,78 @@ def test_the_limit_applies_before_decoding(tmp_path, monkeypatch):
         load(tmp_path, image_shape=(50_000, 50_000))
 
 
-def test_folders_that_may_be_splits_are_never_classes(tmp_path):
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "lernen/cat lernen/dog pruefen/cat pruefen/dog",
+        "entrenamiento/cat entrenamiento/dog entrenamiento/fox prueba/cat prueba/dog",
+        "lernen/cat lernen/dog pruefen",
+        "one_folder/train/cat one_folder/train/dog one_folder/test/cat",
+        "seg_train/seg_train/cat seg_train/seg_train/dog seg_test/seg_test/cat",
+        "train/pets/cat train/farm/cow",
+        "train test",
+    ],
+)
+def test_folders_that_may_be_splits_are_never_classes(tmp_path, folders):
+    for folder in folders.split():
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2)).save(tmp_path / folder / "0.png")
+    with pytest.raises(ValueError, match=r"(as its class|look like splits)\. Put each image in"):
+        load(tmp_path)
+
+
+def test_an_old_run_keeps_the_classes_that_it_found(tmp_path):
     for name in ("lernen", "pruefen"):
-        write(tmp_path / "nested" / name, 2)
-    write(tmp_path / "flat")
-    for label, name in zip(SHADES, ("train", "test"), strict=True):
-        (tmp_path / "flat" / label).rename(tmp_path / "flat" / name)
-    for layout in ("nested", "flat"):
-        with pytest.raises(ValueError, match="look like splits"):
-            load(tmp_path / layout)
-    assert old_reading(tmp_path / "nested").classes == ("lernen", "pruefen")
+        write(tmp_path / name, 2)
+    for rules in (2, 3):
+        assert Settings(str(tmp_path), rules=rules).load_data().classes == ("lernen", "pruefen")
 
 
 def old_reading(folder):
-    return Settings(str(folder), old_reading=True).load_data()
+    return Settings(str(folder), rules=2).load_data()
 
 
-def write_deep(path, values):
-    """Pillow cannot write 16-bit colour."""
-    head = struct.pack(">2I5B", *values.shape[1::-1], 16, 2 * (values.shape[2] == 3), 0, 0, 0)
-    data = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
-    chunks = (b"IHDR" + head, b"IDAT" + data, b"IEND")
+def write_png(path, rows, width, bits, is_colour, before=(), after=()):
+    """Pillow can write neither 16-bit colour nor shallow greys. The chunks go round the pixels."""
+    head = struct.pack(">2I5B", width, len(rows), bits, 2 * is_colour, 0, 0, 0)
+    data = zlib.compress(b"".join(b"\0" + row for row in rows))
+    chunks = (b"IHDR" + head, *before, b"IDAT" + data, *after, b"IEND")
     framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def write_deep(path, values, before=()):
+    rows = [row.astype(">u2").tobytes() for row in values]
+    write_png(path, rows, values.shape[1], 16, values.shape[2] == 3, before)
+
+
+@pytest.mark.parametrize("clear", [[0], [300], [0, 0, 0], [7, 300, 9]])
+def test_a_transparent_pixel_of_sixteen_bits_is_white(tmp_path, clear):
+    values = np.tile(clear, (6, 8, 1))
+    values[3:, :, -1] += 1  # The nearest colour stays.
+    chunk = b"tRNS" + np.array(clear, ">u2").tobytes()
+    write_deep(write(tmp_path, 2) / "dark/0.png", values, [chunk])
+    x = load(tmp_path).train.x[0]
+    assert (x[:3] == 255).all()
+    np.testing.assert_allclose(257 * x[3:], values[3:], rtol=1e-6)
+    as_trained = Settings(str(tmp_path), rules=3).load_data().train.x[0]
+    np.testing.assert_allclose(257 * as_trained, values, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("bits", "row"), [(2, b"\x60"), (4, b"\x12"), (8, b"\1\2")])
+def test_a_transparent_grey_of_few_bits_is_white(tmp_path, bits, row):
+    write_png(write(tmp_path, 2, (2, 1)) / "dark/0.png", [row], 2, bits, False, [b"tRNS\0\1"])
+    assert load(tmp_path).train.x[0].ravel().tolist() == [255, 2 * 255 // (2**bits - 1)]
+
+
+@pytest.mark.parametrize("start", [b"zTXtnote\0\0", b"iTXtnote\0\1\0en\0\0", b"iCCPscreen\0\0"])
+def test_large_metadata_is_passed_over(tmp_path, start):
+    large, exif = start + zlib.compress(b"a" * 2**21), Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    turn = b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0")
+    path = write(tmp_path, 2, (2, 1)) / "dark/0.png"
+    write_png(path, [b"\1\2"], 2, 8, False, [large, turn], [large])
+    assert load(tmp_path).train.x[0].ravel().tolist() == [2, 1]
 
 
 @pytest.mark.parametrize("channels", [1, 3])

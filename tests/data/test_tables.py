@@ -16,6 +16,8 @@ from jaxreg.data._sources import labelled, unlabelled
 from jaxreg.runs._settings import Settings
 
 DAYS = [datetime.date(2020, 1, 1) + datetime.timedelta(day) for day in range(30)]
+MONTHS = [datetime.date(2020 + month // 12, month % 12 + 1, 1) for month in range(30)]
+WEEKS = [DAYS[0] + datetime.timedelta(weeks=week) for week in range(30)]
 PRICES, VOLUMES = 1000.25 + 1.5 * np.arange(30), 1001 + 7 * np.arange(30)
 KINDS = ["b", "Café", "a c"] * 10
 SERIES = {"target": "price", "time": "date", "window": 4}
@@ -34,6 +36,10 @@ def save(folder, rows, name="data.csv", end="\n", encoding="utf-8"):
 
 def changed(old, new, rows=None):
     return [row.replace(old, new) for row in rows or lines()]
+
+
+def swapped(rows):
+    return [*rows[:3], rows[9], *rows[4:9], rows[3], *rows[10:]]
 
 
 def german(value):
@@ -64,6 +70,8 @@ FORMS = {
         "rows": ["Price", "", "Saved: today, by me", *lines()[:9], "", ",,,", " ", *lines()[9:]]
     },
     "newest first": {"rows": lines()[:1] + lines()[:0:-1]},
+    "shuffled steps": {"rows": swapped(lines(lambda d: str(d.day / 10)))},
+    "uneven steps, newest first": {"rows": lines()[:1] + lines(lambda d: str(d.day**2))[:0:-1]},
     "capitals and spaces": {"rows": [row.upper() for row in lines(separator=" ,\xa0")]},
     "other column order": {"rows": ["\t".join(row.split(",")[::-1]) for row in lines()]},
     "month names": {"rows": lines(lambda d: f'"{d:%B %d, %Y} 1:30 PM"')},
@@ -72,6 +80,8 @@ FORMS = {
     "quarters": {"rows": lines(lambda d: f"{1974 + d.day // 4}Q{d.day % 4 + 1}")},
     "quarters first": {"rows": lines(lambda d: f"Q{d.day % 4 + 1} {1974 + d.day // 4}")},
     "year and month": {"rows": lines(lambda d: f"{2009 + d.day // 12}{d.day % 12 + 1:02}")},
+    "excel's months": {"rows": lines(lambda d: f"{MONTHS[d.day - 1]:%b-%y}")},
+    "swiss": {"rows": lines(price=lambda p: f"{p:,}".replace(",", "\u2019"))},
     "a count that could be dates": {"rows": lines(lambda d: str(40190 + d.day))},
     "percentages": {"rows": lines(price=lambda p: f"{100 * p:.0f}%", volume="{}00 %".format)},
     "yfinance": {"rows": ["Price,price,volume,kind", "Ticker,A,A,A", "Date,,,", *lines()[1:]]},
@@ -117,10 +127,6 @@ def test_parquet_is_read_alike_and_limited_before_decoding(tmp_path):
         load(path, target="price")
 
 
-MONTHS = [datetime.date(2020 + month // 12, month % 12 + 1, 1) for month in range(30)]
-WEEKS = [DAYS[0] + datetime.timedelta(weeks=week) for week in range(30)]
-
-
 @pytest.mark.parametrize(
     ("rows", "cause", "fix"),
     [
@@ -155,6 +161,22 @@ WEEKS = [DAYS[0] + datetime.timedelta(weeks=week) for week in range(30)]
             "'number'",
             {"date_format": "number"},
         ),
+        (
+            lines(lambda d: f"12/31/{(24 + 3 * d.day) % 100:02}"),
+            "/%y'",
+            {"date_format": "%m/%d/%y"},
+        ),
+        (lines(lambda d: f"1/31/{50 + d.day}"), "four digits.*/%y'", {"date_format": "%m/%d/%y"}),
+        (lines(lambda d: f"{d.day}.{d:%m}", days=WEEKS), "'%d.%m' or", {"date_format": "%d.%m"}),
+        (lines(lambda d: f"{d.year}{d.month}", days=MONTHS), "'%Y%m' or", {"date_format": "%Y%m"}),
+        (
+            lines(lambda d: f"{2020 + d.day // 20}{d.day % 20 + 1}"),
+            "out of order.*'%G%V' or",
+            {"date_format": "%G%V"},
+        ),
+        (lines(lambda d: f"{d:%b-%d}", days=WEEKS), "'%b-%d' or", {"date_format": "%b-%d"}),
+        (swapped(lines(lambda d: str(d.day**2))), "'number'", {"date_format": "number"}),
+        (swapped(lines(lambda d: f"{d:%d-%b-%y}")), "%d-%b-%y", {"date_format": "%d-%b-%y"}),
         ([f"{row},n{i}" for i, row in enumerate(lines())], "21 different texts", {"ignore": "n0"}),
     ],
 )
@@ -175,7 +197,17 @@ def test_what_is_ambiguous_gets_a_message_whose_advice_works(tmp_path, rows, cau
         (changed("01-09", "01-02"), {}, "twice, in data row 2 .* and data row 9"),
         (changed("01-09", "01-99"), {}, "'2020-01-99' in data row 9"),
         (changed("2020-01-09", ""), {}, "'' in data row 9"),
-        (lines(lambda d: f"1/31/{50 + d.day}"), {}, "four digits"),
+        (
+            swapped(lines(lambda d: f"1/31/{50 + d.day}")),
+            {"date_format": "%m/%d/%y"},
+            "four digits",
+        ),
+        (lines(lambda d: str((d.day + 9) % 30)), {}, "'0' in data row 21.* out of order"),
+        (
+            lines(lambda d: f"{d - datetime.timedelta(9):%d.%m}"),
+            {"date_format": "%d.%m"},
+            "has no year",
+        ),
         (changed("1001,b", "1001,B"), {}, "both 'B' and 'b'"),
         (changed("volume", "kind"), {}, "two columns named 'kind'"),
         ([*lines(), "Total,1,2,b"], {}, "'Total' in data row 31"),
@@ -266,7 +298,7 @@ def test_other_files_are_read_as_training_was(tmp_path):
     (split,) = labelled(expected, save(tmp_path, [*lines(), "2020-02-01,5,6,b"])).values()
     assert split.take(slice(None))[1].tolist() == [*PRICES[24:], 5]
     with pytest.warns(UserWarning, match="may have trained on it"):
-        assert len(labelled(expected, save(tmp_path, lines()[:11]))["test"]) == 6
+        assert len(labelled(expected, save(tmp_path, lines()[:11]))["earlier"]) == 6
 
 
 def trained_on(path, **options):
@@ -313,14 +345,157 @@ def test_a_quoted_comma_does_not_make_points_group_thousands(tmp_path):
     assert read('"1.234,5"').train.x[0].tolist() == [1234.5, 1143]
 
 
+@pytest.mark.parametrize("separator", ["\t", "|"])
+def test_a_list_does_not_settle_the_decimal_mark(tmp_path, separator):
+    def table(first):
+        rows = [("a", "b", "y"), *((first, "2.031", str(i)) for i in range(9))]
+        return save(tmp_path, map(separator.join, rows))
+
+    with pytest.raises(ValueError, match=r"could be 2\.031 or 2031\. Give decimal="):
+        load(table("1,2"), target="y")
+    data = load(table("1,2"), target="y", decimal="point", categorical="a")
+    assert data.train.x[0, 1] == np.float32(2.031)
+    assert load(table("1.234,5"), target="y").train.x[0].tolist() == [1234.5, 2031]
+    assert Settings(str(table("1,2")), target="y", rules=3).load_data().train.x[0, 1] == 2031
+
+
+def column_of(folder, cells):
+    return save(folder, ["a;y", *(f"{cell};{i}.5" for i, cell in enumerate(cells))])
+
+
 @pytest.mark.parametrize(
-    "last", ["780,Total,1170", "780,Summe,1170", "780,,1170", "7,TOTAL:,3", "Source: a survey,,"]
+    "cells",
+    [
+        ["<LOD"] * 35 + [f"0.{i}" for i in range(15)],
+        ["ND", "trace"] * 20 + ["0.5 mg", "0.7 mg", "2 mg"],
+        ["USD 12.50", "USD 7.25"] * 20,
+        ["CHF 12", "CHF 7"] * 20,
+        ["R$ 12", "R$7"] * 20,
+        ["about 1.5", "about 2.5"] * 20,
+        ["12 kilograms", "7 kilograms"] * 20,
+    ],
 )
-def test_a_total_or_a_note_is_no_example(tmp_path, last):
-    rows = ["a,kind,y", *(f"{i},{'pq'[i % 2]},{1.5 * i}" for i in range(40)), last]
-    options = {"categorical": "a"} if "Source" in last else {}
-    with pytest.raises(ValueError, match=r"data row 41 .* is a total"):
-        load(save(tmp_path, rows), target="y", **options)
+def test_amounts_never_become_categories_unasked(tmp_path, cells):
+    path = column_of(tmp_path, cells)
+    with pytest.raises(ValueError, match=r"not a plain number.* categorical=\['a'\]"):
+        load(path, target="y")
+    assert set(load(path, target="y", categorical="a").table.inputs["a"]) == set(cells)
+    assert set(Settings(str(path), target="y", rules=3).load_data().table.inputs["a"]) == set(cells)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "Zone 1,Zone 2",
+        "A320,B-737,Jan 1 2000,Feb 1 2000,May 1 2000",
+        "Golf,Polo,500",
+        "18-24,25-34,65+",
+        "Poor,Average",
+        "Total",
+    ],
+)
+def test_names_stay_categories(tmp_path, names):
+    data = load(column_of(tmp_path, names.split(",") * 10), target="y")
+    assert set(data.table.inputs["a"]) == set(names.split(","))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ['p,",1', 'q,",2'],
+        ['",u,1', '",v,2'],
+        ['p,u,"', 'q,v,"'],
+        ['p,",1', '",v,2'],
+        ['p, ", 1', 'q, ", 2'],
+        ['p,",1', "", 'q,",2'],
+        ['"p,q",",1', 'q,",2'],
+        ['p,"big,1', 'q,24",2'],
+        ['",",1'],
+    ],
+)
+def test_stray_quotes_lose_no_row(tmp_path, rows):
+    path = save(tmp_path, ["y,a,b", *["p,u,1", "q,v,2"] * 5, *rows, "p,u,1"])
+    with pytest.raises(ValueError, match="line 12 has a quote"):
+        load(path, target="y", ignore="b")
+
+
+def test_two_lines_of_prose_are_one_cell(tmp_path):
+    rows = ["y,a,b", *['p,u,"Main Street\nDover, Kent, UK"', "q,v,w"] * 5]
+    assert len(load(save(tmp_path, rows), target="y").train.x) == 10
+
+
+@pytest.mark.parametrize("header", ["colour,y", "Colour, Y", "y,colour", '\ufeff"colour","y"'])
+def test_a_repeated_header_is_no_example(tmp_path, header):
+    rows = ["red,p", "blue,q"] * 5
+    with pytest.raises(ValueError, match="line 12 repeats the header"):
+        load(save(tmp_path, ["colour,y", *rows, header, *rows]), target="y")
+
+
+def test_the_unnamed_index_of_a_series_can_be_its_time(tmp_path):
+    path = save(tmp_path, changed("date", ""))
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="give time='index'"):
+        load(path, **SERIES)
+    parquet = tmp_path / "data.parquet"
+    table = duckdb.read_csv(str(save(tmp_path, lines(), "named.csv")))
+    table.select("price, volume, kind, date AS __index_level_0__").write_parquet(str(parquet))
+    for source, time in ((path, "index"), (path, ""), (path, "Unnamed: 0"), (parquet, "index")):
+        data, model = trained_on(source, **SERIES | {"time": time})
+        assert_is_the_series(data)
+        assert unlabelled(model, source).names[-1] == "2020-01-30"
+    # A series with no name of its own is called 0, which a value may be too.
+    path = save(tmp_path, [",0", *(f"{day},{i % 7}" for i, day in enumerate(DAYS))])
+    data = load(path, target="0", time="index", window=1)
+    assert data.train.y.tolist() == [i % 7 for i in range(1, 30)]
+
+
+def parquet_of(folder, columns):
+    path = folder / "data.parquet"
+    duckdb.sql(f"SELECT {columns}, i + 0.5 AS y FROM range(30) t(i)").write_parquet(str(path))
+    return path
+
+
+@pytest.mark.parametrize("codes", [["001", "01", "1"], ["1", "2", "3"], ["1.1", "1.10", "1.2"]])
+def test_parquet_strings_that_are_codes_stay_apart(tmp_path, codes):
+    path = parquet_of(tmp_path, f"{codes}[i % 3 + 1] AS a, i || '.25' AS b")
+    data = load(path, target="y")
+    assert data.table.inputs == {"a": codes, "b": None}
+    np.testing.assert_array_equal(data.train.x, np.c_[np.eye(3)[[0, 1, 2] * 10], np.r_[:30] + 0.25])
+    assert Settings(str(path), target="y", rules=3).load_data().table.inputs["a"] is None
+
+
+def test_parquet_numbers_have_no_notation(tmp_path):
+    path = parquet_of(tmp_path, "1.125 AS a, '1.234,5' AS b")
+    for decimal in ("auto", "comma"):
+        assert load(path, target="y", decimal=decimal).train.x[0].tolist() == [1.125, 1234.5]
+
+
+def test_parquet_columns_keep_names_that_differ_by_case(tmp_path):
+    path = parquet_of(tmp_path, "{'p': [1], 'q': 2} AS nested, i AS ab_cd, -i AS xb_cd")
+    # DuckDB would not write both.
+    path.write_bytes(path.read_bytes().replace(b"xb_cd", b"AB_CD"))
+    data = load(path, target="AB_CD", features="ab_cd")
+    assert data.train.y.tolist() == (-data.train.x[:, 0]).tolist() == list(range(0, -30, -1))
+
+
+def test_a_row_of_gaps_gets_a_prediction(tmp_path):
+    path = save(tmp_path, ["a,b,y", *(f"5,7,{i}.5" for i in range(9))])
+    _, model = trained_on(path, target="y")
+    _, narrow = trained_on(path, target="y", features=("a",))
+    parquet = parquet_of(tmp_path, "1")
+    duckdb.sql("FROM (VALUES (1, 2), (NULL, NULL), (3, 4)) t(a, b)").write_parquet(str(parquet))
+    with pytest.warns(UserWarning, match="Filled"):
+        for source in (parquet, save(tmp_path, ["a,b", "1,2", ",", "", "3,4", " "])):
+            x, _, names = unlabelled(model, source)
+            assert x.tolist() == [[1, 2], [5, 7], [3, 4]] and list(names) == [1, 2, 3]
+        for gap in ('""', ""):
+            x = unlabelled(narrow, save(tmp_path, ["a", "1", gap, "3", ""])).x
+            assert x.tolist() == [[1], [5], [3]]
+
+
+def test_an_error_spells_out_escape_codes(tmp_path):
+    with pytest.raises(ValueError) as error:
+        load(save(tmp_path, changed("1015,", "\x1b[2J\x9b\u202e,")), **SERIES)
+    assert str(error.value).isprintable() and r"| \x1b[2J\x9b\u202e |" in str(error.value)
 
 
 def test_a_quoted_cell_may_span_lines(tmp_path):
@@ -382,7 +557,7 @@ def test_a_gap_in_a_series_takes_the_last_earlier_value(tmp_path):
 def test_an_old_run_keeps_the_reading_that_it_was_trained_on(tmp_path):
     rows = [f'{day:%d%m%y},"1,2",1.143,{("NA", "EU")[i % 2]}' for i, day in enumerate(WEEKS)]
     path = save(tmp_path, ["day,a,b,y", *rows, '999999,"1,2",1.143,Total'])
-    old = Settings(str(path), target="y", ignore=("day",), old_reading=True)
+    old = Settings(str(path), target="y", ignore=("day",), rules=2)
     data = old.load_data()
     assert data.classes == ("EU", "NA", "Total") and data.train.x[0, 1] == 1143
     series = dataclasses.replace(old, target="b", time="day", window=2, ignore=("y",)).load_data()
@@ -394,16 +569,5 @@ def test_a_block_of_text_may_end_anywhere(tmp_path, monkeypatch, end):
     rows = ["\ufeff" + row for row in changed("Café", '"Cafe\u0301"')]
     path = save(tmp_path, rows, end=end)
     for size in (1, len(rows[0]) + 1, 2**16):  # The second ends just after a carriage return.
-        monkeypatch.setattr("jaxreg.data._cells._BLOCK", size)
+        monkeypatch.setattr("jaxreg.data._csv._BLOCK", size)
         assert_is_the_series(load(path, **SERIES))
-
-
-def test_a_large_table_keeps_each_cell_in_its_row(tmp_path):
-    """DuckDB works in parallel from 122,880 cells, and then keeps no order unless asked."""
-    rows = [f"{i},{2 * i},{'xyz'[i % 3]},{3 * i},{4 * i},{i + 0.5}" for i in range(45_000)]
-    data = load(save(tmp_path, ["a,b,city,c,d,y", *rows]), target="y")
-    for split in (data.train, data.val, data.test):
-        x, y = split.take(slice(None))
-        a = np.floor(y)
-        expected = np.c_[a, 2 * a, 3 * a, np.eye(3)[a.astype(int) % 3], 4 * a]  # By name.
-        np.testing.assert_array_equal(x, expected)
