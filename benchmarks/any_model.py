@@ -19,9 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxreg
 from benchmarks import _h100, _timing
-from jaxreg._depth.model.finder import Plan
-from jaxreg._depth.model.graph import Graph
-from jaxreg._depth.model.table import Residuals
+from jaxreg.analysis import find_residuals
 from jaxreg.analysis._hlo import heavy_operations
 
 RATE = 0.4
@@ -152,11 +150,11 @@ def finding(options: argparse.Namespace) -> dict[str, object]:
     for depth in (1, 2) if options.quick else (12, 24, 48, 96):
         model = vit(0.0, size=8, patch=4, width=8, depth=depth)
         forward = functools.partial(unchanged, model, jax.random.key(0))
-        jaxpr, seconds = jax.make_jaxpr(forward)(jnp.ones((4, 3, 8, 8))), []
+        forward, images, seconds = jax.jit(forward), jnp.ones((4, 3, 8, 8)), []
+        jax.eval_shape(forward, images)  # From now on the trace is cached.
         for _ in range(5):
             start = time.process_time()
-            graph = Graph(jaxpr)
-            assert len(Residuals(Plan(graph, graph.inputs, [0], {}))) == 2 * depth
+            assert len(find_residuals(forward, images)) == 2 * depth
             seconds.append(time.process_time() - start)
         rows[str(depth)] = float(np.median(seconds))
     cells = ((depth, f"{seconds:.2f}") for depth, seconds in rows.items())

@@ -24,7 +24,7 @@ from jax.extend.core.primitives import custom_jvp_call_p
 from jax.interpreters import ad
 
 from jaxreg._cpu import library
-from jaxreg._jax import primitives
+from jaxreg._jax import jaxpr, primitives
 from jaxreg._jax.backend import Form, Param
 from jaxreg._jax.primitives import Arrays, Linear
 from jaxreg._jax.rewriting import Atom, Rewriter, expressions, rebound, sole_readers, type_of
@@ -129,6 +129,15 @@ def _backward(dy: jax.Array, *args: jax.Array, norm: Norm) -> Arrays:
 norm_p = primitives.from_formula("jaxreg_norm", _forward)
 _tangent_p = primitives.from_formula("jaxreg_norm_tangent", _tangent)
 _backward_p = primitives.from_formula("jaxreg_norm_grad", _backward)
+
+
+def _with_fewer_samples(params: jaxpr.Params, before: int, now: int) -> jaxpr.Params:
+    samples, positions, channels = params["norm"].shape
+    shape = samples * now // before, positions, channels
+    return {"norm": dataclasses.replace(params["norm"], shape=shape)}
+
+
+jaxpr.resizers[norm_p.name] = _with_fewer_samples
 
 
 def _types(avals: Sequence[ShapedArray], norm: Norm) -> list[ShapedArray]:

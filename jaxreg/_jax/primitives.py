@@ -11,7 +11,7 @@ from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from jaxreg._jax import backend
+from jaxreg._jax import backend, jaxpr
 from jaxreg._jax.backend import Form, Param
 from jaxreg._jax.rewriting import Rewriter
 
@@ -43,6 +43,7 @@ def from_formula(name: str, formula: Form, rewrite: Form | None = None) -> core.
         return outputs, [0] * len(outputs)
 
     backend.define(primitive, formula, rewrite)
+    jaxpr.formulas[name] = formula
     primitive.def_abstract_eval(lambda *a, **p: types(jax.sharding.get_abstract_mesh(), *a, **p))
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batch
@@ -94,6 +95,7 @@ def stand_in(
         return swapped(lambda: batched(*args)), 0
 
     backend.define(primitive, native.bind, rewrite)
+    jaxpr.stand_ins[name] = native.name
     primitive.def_impl(native.bind)
     primitive.def_effectful_abstract_eval(native.abstract_eval)
     ad.primitive_jvps[primitive] = jvp

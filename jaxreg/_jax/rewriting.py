@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 from jax.extend.core.primitives import custom_jvp_call_p, jit_p
 
+from jaxreg._jax.jaxpr import PALLAS
 from jaxreg._jax.tracing import Traced, is_staging, trace
 
 _Result = TypeVar("_Result")
@@ -58,7 +59,7 @@ class Rewriter:
         return value
 
     def _equation(self, eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-        if eqn.primitive.name == "pallas_call":  # A user's kernel has a compiler of its own.
+        if eqn.primitive.name == PALLAS:  # A user's kernel has a compiler of its own.
             return [eqn]
         params = {name: self._visit(value) for name, value in eqn.params.items()}
         changed = not _same(params.values(), eqn.params.values())

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 from jax.extend import core
 
-from jaxreg._depth.model.finder import masked_sums
+from jaxreg._depth.model.depth import Obstacle
+from jaxreg._depth.model.masks import masked_sums
+from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import Mark, nothing_dropped, read_marks
 from jaxreg._jax.tracing import equations
 from jaxreg.analysis._hlo import Operation, heavy_operations
@@ -19,6 +21,11 @@ _MASKED = {
         "independently, use mode='subset'."
     ),
     "mask_batch": "A batch gate has execution='mask'. Use 'skip' or 'auto'.",
+    "unproved_rows": (
+        "A branch runs on all rows and is masked, since it could not be proved to give the same on "
+        "fewer. It mixes the examples, and is handed indices into the batch or does not run on a "
+        "batch of another size. find_residuals names the line."
+    ),
     "drop_path": "drop_path gates a branch that is already computed. Use residual.",
 }
 _WHOLE_BATCH = (
@@ -43,8 +50,13 @@ _RECOMPUTED = (
 )
 _UNKNOWN_CHANCE = (
     "A conditional whose chances are not known is counted at its costliest arm. It is the model's "
-    "own, or its gate is passed in, or its rate is traced: close over a rate to have it counted."
+    "own, or its gate is passed in. Gates that are drawn from a key are counted by their chances."
 )
+_TRACED_RATE = (
+    "A conditional whose chances are not known is counted at its costliest arm. A rate is traced: "
+    "close over it, or pass it through jaxreg.staged, to have it counted."
+)
+_NO_FIXED_DEPTH = "At fixed depth, a group is skipped by a conditional, because {}."
 _UNKNOWN_TRIPS = "A loop whose length is not known at compile time is counted once."
 _UNCOUNTED = "The work of {} cannot be counted, and is left out."
 _NOTHING = (
@@ -156,7 +168,9 @@ def skip_report(fn: Callable[..., object], *args: object, **kwargs: object) -> S
     if dense_program.as_text() != program.as_text():
         dense = heavy_operations(dense_program.compile().as_text())
     jaxpr = getattr(traced, "traced", traced).jaxpr  # nnx.jit wraps what jax.jit gives.
-    reasons = [*_gate_reasons(jaxpr, gated), *_counting_reasons(gated, dense)]
+    scopes = dict.fromkeys(str(eqn.source_info.name_stack) for eqn in equations(jaxpr.jaxpr))
+    marks = [mark for scope in scopes for mark in read_marks(scope)]
+    reasons = [*_gate_reasons(jaxpr, marks, gated), *_counting_reasons(marks, gated, dense)]
     if uncounted := tuple(dict.fromkeys(op.uncounted for op in gated if op.uncounted)):
         reasons.append(_UNCOUNTED.format(", ".join(uncounted)))
     return SkipReport(
@@ -186,7 +200,7 @@ def too_few_rows(rate: float, rows: float, size: float) -> Iterator[str]:
         yield (
             f"There are too few rows on a shard. A subset is a whole number of them, so it "
             f"computes {size:.3g} of {rows:.3g} where the rates keep {rows * (1 - rate):.3g}. Use "
-            "a larger batch on each device, or mode='fixed-depth'."
+            "a larger batch on each device, or mode='fixed-depth', which drops whole layers."
         )
 
 
@@ -223,14 +237,13 @@ def _is_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
-def _gate_reasons(jaxpr: core.ClosedJaxpr, operations: Sequence[Operation]) -> list[str]:
-    eqns = list(equations(jaxpr.jaxpr))
-    scopes = dict.fromkeys((str(eqn.source_info.name_stack), eqn.primitive.name) for eqn in eqns)
-    marks = [mark for scope in dict.fromkeys(s for s, _ in scopes) for mark in read_marks(scope)]
+def _gate_reasons(
+    jaxpr: core.ClosedJaxpr, marks: Sequence[Mark], operations: Sequence[Operation]
+) -> list[str]:
     reasons = [_MASKED[mark.kind] for mark in marks if mark.kind in _MASKED]
-    # Nothing tells a step's weights from its data, so each scan's body is searched by itself.
-    bodies = [jaxpr, *(eqn.params["jaxpr"] for eqn in eqns if eqn.primitive.name == "scan")]
-    if lines := dict.fromkeys(line for body in bodies for line in masked_sums(body)):
+    obstacles = (int(mark.facts["why"][0]) for mark in marks if mark.kind == "no_fixed_depth")
+    reasons += [_NO_FIXED_DEPTH.format(list(Obstacle)[number].value) for number in obstacles]
+    if lines := masked_sums(jaxpr):
         reasons.append(_OWN_DROP_PATH.format(", ".join(lines)))
     if any(mark.kind == "skip_rows" and mark.facts.get("arms", [0])[-1] > 0.5 for mark in marks):
         reasons.append(_WHOLE_BATCH)
@@ -239,7 +252,8 @@ def _gate_reasons(jaxpr: core.ClosedJaxpr, operations: Sequence[Operation]) -> l
     if stacks := _means(marks, "fixed_depth", "rate", "depth", "steps"):
         reasons += short_stack(*stacks)
     # That scope holds a conditional alone, unless vmap has replaced it.
-    if any("jaxreg_skip" in scope and name == "select_n" for scope, name in scopes):
+    selects = (eqn for eqn in equations(jaxpr.jaxpr) if ops.name_of(eqn) == ops.SELECT)
+    if any("jaxreg_skip" in str(eqn.source_info.name_stack) for eqn in selects):
         reasons.append(_VMAPPED)
     elif any("jaxreg_skip" in op.scope and not op.is_conditional for op in operations):
         reasons.append(_FOLDED)
@@ -255,7 +269,9 @@ def _means(marks: Sequence[Mark], kind: str, *names: str) -> list[float]:
     return [statistics.fmean(values) for values in zip(*distinct, strict=True)]
 
 
-def _counting_reasons(gated: Sequence[Operation], dense: Sequence[Operation]) -> Iterator[str]:
+def _counting_reasons(
+    marks: Sequence[Mark], gated: Sequence[Operation], dense: Sequence[Operation]
+) -> Iterator[str]:
     ours, theirs = (
         expected_flops([op for op in operations if "rematted_computation" in op.scope])
         / (expected_flops(dense) or 1)
@@ -264,7 +280,8 @@ def _counting_reasons(gated: Sequence[Operation], dense: Sequence[Operation]) ->
     if ours > theirs + 0.01:
         yield _RECOMPUTED.format(ours, theirs)
     if any(op.has_unknown_chance and (op.flops or op.bytes) for op in gated):
-        yield _UNKNOWN_CHANCE
+        is_traced = any(mark.kind == "traced_rate" for mark in marks)
+        yield _TRACED_RATE if is_traced else _UNKNOWN_CHANCE
     if any(op.has_unknown_trips and (op.flops or op.bytes) for op in gated):
         yield _UNKNOWN_TRIPS
 

@@ -6,7 +6,7 @@ from typing import Literal, Unpack, overload
 import flax.linen as nn
 from jax.typing import ArrayLike
 
-from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
+from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule, StackMode
 from jaxreg._core.types import (
     Args,
     Aux,
@@ -23,11 +23,12 @@ from jaxreg._core.types import (
     X,
 )
 from jaxreg._depth.gate import streams
-from jaxreg._depth.gate.arms import Arms, Block, Inputs
+from jaxreg._depth.gate.arms import Block, BlockArms, Inputs
 from jaxreg._depth.gate.options import GateOptions, GatesLike, LayerDropKeywords, ResidualKeywords
 from jaxreg._depth.gate.rates import RateLike, RatesLike
 from jaxreg._depth.gate.residual import gated
-from jaxreg._depth.model.gate_residuals import ModelGating, Where
+from jaxreg._depth.model.gate_residuals import ModelGates
+from jaxreg._depth.model.table import Group, Where
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._jax.remat import Remat
 
@@ -189,13 +190,15 @@ def gate_residuals(
     x: Stream,
     *args: object,
     rate: RatesLike,
-    mode: Mode,
+    mode: StackMode,
     deterministic: bool,
     schedule: Schedule = "timm",
     scaling: Scaling = "inverted",
     execution: Execution = "auto",
     where: Where = None,
+    group: Group = None,
     gates: GatesLike | None = None,
+    return_gates: bool = False,
     axis_name: AxisName = None,
     remat: Remat = "auto",
 ) -> PyTree:
@@ -210,7 +213,7 @@ def gate_residuals(
       module: A bound Linen module.
 
     Returns:
-      What `fn` returns.
+      What `fn` returns, or `(that, gates)` with `return_gates`.
 
     Example:
       >>> import flax.linen as nn, jax, jaxreg.linen
@@ -221,16 +224,36 @@ def gate_residuals(
       >>> nn.Dense(2).apply(nn.Dense(2).init(jax.random.key(0), x), x, method=forward).tolist()
       [1.0, 1.0]
     """
-    options = ModelGating.of(locals())
+    model_gates = ModelGates(
+        key,
+        GateOptions(
+            mode=mode,
+            deterministic=deterministic,
+            scaling=scaling,
+            execution=execution,
+            axis_name=axis_name,
+            remat=remat,
+        ),
+        rate=rate,
+        schedule=schedule,
+        where=where,
+        group=group,
+        gates=gates,
+        return_gates=return_gates,
+    )
     _check_bound(module)
-    if options.changes_nothing or module.is_initializing():
+    if model_gates.changes_nothing or (module.is_initializing() and not return_gates):
         return fn(module, x, *args)
 
     def carry(pure: Pure, variables: BranchState, rngs: PyTree) -> PyTree:
         def call(x: Stream, variables: BranchState) -> PyTree:
             return pure(variables, rngs, lambda own: fn(own, x, *args))
 
-        return options(call, x, variables)
+        if module.is_initializing():  # The model runs as it is, and is traced to count its gates.
+            all_kept = model_gates.all_kept(call, x, variables)
+            y, after = call(x, variables)
+            return (y, all_kept), after
+        return model_gates(call, x, variables)
 
     return lifted(carry, module)
 
@@ -273,7 +296,7 @@ def run(
         # Parameters made behind a gate would come back as zeros whenever it is off.
         stream = streams.checked("x", x)
         factor = dataclasses.replace(options, deterministic=True).gate(None, stream, rate).factor
-        y, aux, changes = Arms(block, stream, factor, options).kept()
+        y, aux, changes = BlockArms(block, stream, factor, options).kept()
         return ((y, aux) if options.has_aux else y), changes.applied_to(variables)
 
     return lifted(carry, module)

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
+from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule, StackMode
 from jaxreg._core.types import (
     Args,
     Aux,
@@ -25,7 +25,8 @@ from jaxreg._depth.gate.arms import Block, Branch, Inputs
 from jaxreg._depth.gate.options import GateOptions, GatesLike, LayerDropKeywords, ResidualKeywords
 from jaxreg._depth.gate.rates import RateLike, RatesLike
 from jaxreg._depth.gate.residual import gated
-from jaxreg._depth.model.gate_residuals import ModelGating, Where
+from jaxreg._depth.model.gate_residuals import ModelGates
+from jaxreg._depth.model.table import Group, Where
 from jaxreg._jax.remat import Remat
 
 
@@ -179,13 +180,15 @@ def gate_residuals(
     x: Stream,
     *args: object,
     rate: RatesLike,
-    mode: Mode,
+    mode: StackMode,
     deterministic: bool,
     schedule: Schedule = "timm",
     scaling: Scaling = "inverted",
     execution: Execution = "auto",
     where: Where = None,
+    group: Group = None,
     gates: GatesLike | None = None,
+    return_gates: bool = False,
     axis_name: AxisName = None,
     remat: Remat = "auto",
 ) -> PyTree:
@@ -201,7 +204,7 @@ def gate_residuals(
         are.
 
     Returns:
-      What `fn` returns.
+      What `fn` returns, or `(that, gates)` with `return_gates`.
 
     Example:
       >>> import jax.numpy as jnp, jaxreg.nnx
@@ -211,12 +214,28 @@ def gate_residuals(
       ...     rate=0.2, mode="batch", deterministic=False).tolist()
       [1.0, 1.0]
     """
-    options = ModelGating.of(locals())
-    if options.changes_nothing:
+    model_gates = ModelGates(
+        key,
+        GateOptions(
+            mode=mode,
+            deterministic=deterministic,
+            scaling=scaling,
+            execution=execution,
+            axis_name=axis_name,
+            remat=remat,
+        ),
+        rate=rate,
+        schedule=schedule,
+        where=where,
+        group=group,
+        gates=gates,
+        return_gates=return_gates,
+    )
+    if model_gates.changes_nothing:
         return fn(module, x, *args)
 
     def gated_model(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
-        return options(lambda x, state: pure(state, x, *args), x, state)
+        return model_gates(lambda x, state: pure(state, x, *args), x, state)
 
     return _lifted(gated_model, fn, module, args, {})
 

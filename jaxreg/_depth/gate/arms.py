@@ -5,7 +5,7 @@ An *arm* is the computation for one outcome of the gate. `engine.py` decides whi
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,29 @@ class Outcome(NamedTuple):
     changes: Changes
 
 
-class Arms:
+class Arms(Protocol):
+    """What the engine chooses between. `x` is the stream, with the batch on its first axis."""
+
+    x: Stream
+    options: GateOptions
+
+    def kept(self) -> Outcome: ...
+
+    def kept_rows(self, kept: Array, order: rows.Rows | None = None, size: int = 0) -> Outcome:
+        """The branch runs on all rows, or on the first `size` of each shard in `order`."""
+
+    def dropped(self, kept: Traced) -> Outcome:
+        """With the types of the kept arm."""
+
+    def capacity(self, size: int, order: rows.Rows) -> int:
+        """The number of rows in a shard that the branch runs on, to compute `size` of them."""
+
+    def check_batch(self, batch: int) -> None: ...
+
+    def state(self) -> BranchState: ...
+
+
+class BlockArms:
     """A block applied to one input."""
 
     def __init__(
@@ -61,9 +83,9 @@ class Arms:
         self.base = x if base is None else streams.checked("shortcut", base)
 
     def dropped(self, kept: Traced) -> Outcome:
-        """The shortcut, zeros and the old state, with the types of the kept arm."""
+        """The shortcut, zeros and the old state."""
         _, aux, changes = types = kept.types
-        old = Outcome(self.base, jax.tree.map(zeros, aux), changes.undone(self.block.read().state))
+        old = Outcome(self.base, jax.tree.map(zeros, aux), changes.undone(self.state()))
         return jax.tree.map(cast_like, old, types)
 
     def kept(self) -> Outcome:
@@ -71,7 +93,6 @@ class Arms:
         return out._replace(y=self._joined(out.y))
 
     def kept_rows(self, kept: Array, order: rows.Rows | None = None, size: int = 0) -> Outcome:
-        """The branch runs on all rows, or on the first `size` of each shard in `order`."""
         if order is None:
             seen = len(kept)
             y, aux, changes = self._run_branch(self.x, self.block.read())
@@ -90,6 +111,12 @@ class Arms:
 
         aux = rows.map_aux(zero_dropped, aux, self.options.aux_axes, seen)
         return Outcome(jax.tree.map(select, self._joined(y), self.base), aux, changes)
+
+    def capacity(self, size: int, order: rows.Rows) -> int:
+        return size
+
+    def state(self) -> BranchState:
+        return self.block.read().state
 
     def check_batch(self, batch: int) -> None:
         for path, leaf in jax.tree.leaves_with_path(self.base):

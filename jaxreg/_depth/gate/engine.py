@@ -12,7 +12,7 @@ from jaxreg._core.sharding import Shards, agreed_gate, mapped_axes
 from jaxreg._core.types import PyTree, Stream
 from jaxreg._cpu import rewritten
 from jaxreg._depth.gate import rows, streams
-from jaxreg._depth.gate.arms import Arms, Block, Outcome
+from jaxreg._depth.gate.arms import Arms, Block, BlockArms, Outcome
 from jaxreg._depth.gate.draws import Array, Gate, mean_kept, subset_size
 from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.gate.state import by_path
@@ -25,7 +25,12 @@ from jaxreg._jax.tracing import Traced, cast_like, is_staging, is_traced, trace
 
 def run(gate: Gate, block: Block, x: Stream, options: GateOptions) -> Outcome:
     """The block's output, its `aux`, and what it changed of its state."""
-    arms = Arms(block, x, gate.factor, options)
+    return choose(gate, BlockArms(block, x, gate.factor, options))
+
+
+def choose(gate: Gate, arms: Arms) -> Outcome:
+    """Runs the arms that the gate calls for."""
+    options = arms.options
     if gate.kept is None:
         remat = False if options.remat == "auto" else options.remat
         return _always(_traced(arms.kept), remat)() if is_staging() else arms.kept()
@@ -73,7 +78,7 @@ def _by_rows(arms: Arms, gate: Gate, kept: Array) -> Outcome:
         with mark("given_subset" if is_traced(kept) else "subset"):
             sizes = [size, *(larger for larger in sizes if larger > size)]
             return _smallest_fit(arms, gate, kept, order, sizes, likely=size)
-    (arm,) = _sized(arms, kept, order, [size])
+    (arm,) = _sized(arms, kept, order, [arms.capacity(size, order)])
     with mark("subset", rows=order.length, size=size, rate=np.mean(gate.floors)):
         if gate.exact and mean_kept(order.length, max(gate.floors)) >= 1:
             return _always(arm, options.remat)()
@@ -84,6 +89,8 @@ def _smallest_fit(
     arms: Arms, gate: Gate, kept: Array, order: rows.Rows, sizes: list[int], likely: int = 0
 ) -> Outcome:
     """Runs nothing if no row is kept, and otherwise the first capacity that holds the kept rows."""
+    sizes = sorted({arms.capacity(size, order) for size in sizes})
+    likely = likely and arms.capacity(likely, order)
     sized, remat = _sized(arms, kept, order, sizes), arms.options.remat
     _refuse_state_in_gradients(sized[0])
     index = order.smallest_fit([0, *sizes])
@@ -130,7 +137,7 @@ def _sized(arms: Arms, kept: Array, order: rows.Rows, sizes: Sequence[int]) -> l
 def _new_shapes(arms: Arms, arm: Traced) -> dict[str, tuple[int, ...]]:
     """The shapes of what the branch returns beside the stream and its old state."""
     _, aux, changes = arm.types
-    old = by_path(arms.block.read().state) if changes.values else {}
+    old = by_path(arms.state()) if changes.values else {}
     new = {f"aux{path}": leaf for path, leaf in by_path(aux).items()} | changes.values
     return {path: leaf.shape for path, leaf in new.items() if path not in old}
 

@@ -1,8 +1,9 @@
 """The keywords that every gated call shares, and the `Gate` that they draw or accept."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import NotRequired, Self, TypedDict
+from collections.abc import Callable, Sequence
+from typing import NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jaxreg._core.types import Key, Kwargs, PyTree, Shortcut, Stream
 from jaxreg._depth.gate import streams
 from jaxreg._depth.gate.draws import Array, Gate, sample_gate, sample_layers, shared_if_equal
 from jaxreg._depth.gate.rates import Rate, RateLike, Rates, checked_rate, floors_of, value_of
-from jaxreg._jax.marks import nothing_dropped
+from jaxreg._jax.marks import mark, nothing_dropped
 from jaxreg._jax.remat import Remat
 from jaxreg._jax.tracing import holds_tracer
 
@@ -47,19 +48,8 @@ class ResidualKeywords(LayerDropKeywords):
     shortcut: NotRequired[Shortcut]
 
 
-@dataclasses.dataclass
-class ByName:
-    """Keywords that several signatures spell out, gathered in one place."""
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, object], **given: object) -> Self:
-        """From a call's `locals()` or a module's `vars()`. What is `given` overrides those."""
-        names = keywords.keys() & {field.name for field in dataclasses.fields(cls)}
-        return cls(**{name: keywords[name] for name in names} | given)
-
-
 @dataclasses.dataclass(kw_only=True)
-class GateOptions(ByName):
+class GateOptions:
     """The keywords of `residual` that say how gates are drawn and run, checked once."""
 
     mode: StackMode
@@ -120,7 +110,9 @@ class GateOptions(ByName):
             each = [scale_factor(own, self.scaling, kept is None) for own in value.tolist()]
             factor = shared_if_equal(np.array(each))
         else:
-            factor = scale_factor(value, self.scaling, kept is None)
+            is_unknown = floors is None and shards is not None
+            with mark("traced_rate") if is_unknown else contextlib.nullcontext():
+                factor = scale_factor(value, self.scaling, kept is None)
         if kept is not None and nothing_dropped.value:
             zeros = (0.0,) * np.size(value)
             return Gate(np.ones(kept.shape, bool), factor, zeros, self.mode, True, True)

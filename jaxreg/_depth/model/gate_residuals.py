@@ -1,32 +1,23 @@
 """Stochastic depth for a whole model: its graph runs again, with a gate on each residual sum."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxreg._core import checks
-from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule
+from jaxreg._core.checks import AxisName, Execution, Scaling, Schedule, StackMode
 from jaxreg._core.types import BranchState, Fn, Key, PyTree, Stream, WithState
-from jaxreg._depth.gate import engine, streams
-from jaxreg._depth.gate.arms import Block, Inputs
-from jaxreg._depth.gate.draws import Gate
-from jaxreg._depth.gate.options import ByName, GateOptions, GatesLike
-from jaxreg._depth.gate.rates import Rates, RatesLike, StagedRate, checked_rates, drop_rates
-from jaxreg._depth.model import resizing
-from jaxreg._depth.model.finder import Branch, Plan
-from jaxreg._depth.model.graph import Graph, Node, Values, run
-from jaxreg._depth.model.resizing import Layout
-from jaxreg._depth.model.table import Call, FoundResidual, Model, Residuals, with_state
-from jaxreg._depth.stack.scans import scan_gates
+from jaxreg._depth.gate import streams
+from jaxreg._depth.gate.options import GateOptions, GatesLike
+from jaxreg._depth.gate.rates import RatesLike
+from jaxreg._depth.model import drawing
+from jaxreg._depth.model.model import Model
+from jaxreg._depth.model.rewrite import Runner
+from jaxreg._depth.model.table import Group, Table, Where, check_choice
+from jaxreg._depth.model.tracing import Call, with_state
 from jaxreg._jax.remat import Remat
-
-Where = Callable[[FoundResidual], bool] | None
 
 
 def gate_residuals(
@@ -35,13 +26,15 @@ def gate_residuals(
     x: Stream,
     *args: object,
     rate: RatesLike,
-    mode: Mode,
+    mode: StackMode,
     deterministic: bool,
     schedule: Schedule = "timm",
     scaling: Scaling = "inverted",
     execution: Execution = "auto",
     where: Where = None,
+    group: Group = None,
     gates: GatesLike | None = None,
+    return_gates: bool = False,
     state: BranchState = None,
     axis_name: AxisName = None,
     remat: Remat = "auto",
@@ -60,17 +53,24 @@ def gate_residuals(
       x: An array, or a pytree of arrays such as tokens and their mask. Row and subset gates need
         the batch on the first axis of each.
       *args: Further arguments for `fn`, which all examples share.
-      rate: The drop probability that `schedule` spreads over the gates, or one for each gate.
+      rate: The drop probability that `schedule` spreads over the gates, or one for each gate. A
+        lone gate gets `rate` itself.
+      mode: `"batch"`, `"row"` and `"subset"` are as in `residual`. With `"fixed-depth"`, a scan
+        whose step is one group runs over its kept steps alone, as in `scan_layers`.
       schedule: How one rate is spread, as in `drop_rates`.
       where: A function that is given each entry of `find_residuals`, and says whether to gate it.
         `rate` and `gates` then count only the chosen ones.
+      group: A number `n` gives one gate to each run of `n` chosen residuals, so 2 drops a layer's
+        attention and MLP together. A function is given each entry of `find_residuals`, and
+        neighbours with equal results share a gate. `rate` and `gates` then count groups.
       gates: Booleans of shape `(gates,)` or `(gates, batch)`, in the order of execution. They apply
         as in training, in place of the draw.
+      return_gates: Whether to return the gates too. At inference they are all True.
       state: A pytree of arrays, such as batch statistics. `fn` then takes a keyword `state` and
-        returns `(y, state)`. A leaf that a dropped branch would have written stays as it was.
+        returns `(y, state)`. A leaf that is computed from a dropped branch stays as it was.
 
     Returns:
-      What `fn` returns.
+      What `fn` returns, with `(y, gates)` in the place of `y` if `return_gates` is set.
 
     Example:
       >>> import jax.numpy as jnp, jaxreg
@@ -85,301 +85,79 @@ def gate_residuals(
     References:
       Huang et al., 2016. Deep Networks with Stochastic Depth. https://arxiv.org/abs/1603.09382
     """
-    options = ModelGating.of(locals())
-    y, after = options(with_state(fn, args, state), x, state)
+    gated = ModelGates(
+        key,
+        GateOptions(
+            mode=mode,
+            deterministic=deterministic,
+            scaling=scaling,
+            execution=execution,
+            axis_name=axis_name,
+            remat=remat,
+        ),
+        rate=rate,
+        schedule=schedule,
+        where=where,
+        group=group,
+        gates=gates,
+        return_gates=return_gates,
+    )
+    y, after = gated(with_state(fn, args, state), x, state, holders=[fn, *args])
     return y if state is None else (y, after)
 
 
-@dataclasses.dataclass
-class ModelGating(ByName):
-    """The arguments of `gate_residuals` that say how to gate."""
+@dataclasses.dataclass(frozen=True)
+class ModelGates:
+    """The arguments of `gate_residuals` that say how to gate. Its Flax forms share this."""
 
     key: Key
+    options: GateOptions
+    _: dataclasses.KW_ONLY
     rate: RatesLike
-    mode: Mode
-    deterministic: bool
     schedule: Schedule
-    scaling: Scaling
-    execution: Execution
     where: Where
+    group: Group
     gates: GatesLike | None
-    axis_name: AxisName
-    remat: Remat
+    return_gates: bool
 
     def __post_init__(self) -> None:
-        checks.options(mode=self.mode, execution=self.execution)
+        checks.options(mode=self.options.mode, execution=self.options.execution, modes=StackMode)
         checks.choice("schedule", self.schedule, Schedule)
-        self._gating = GateOptions.of(vars(self), in_axes=0)
-        if not (self.where is None or callable(self.where)):
-            raise TypeError(
-                f"where={self.where!r} is not a function. Pass one that takes an entry of "
-                "find_residuals, as in lambda found: found.index >= 4."
-            )
+        check_choice(self.where, self.group)
 
     @property
     def changes_nothing(self) -> bool:
-        return self._gating.deterministic and self.gates is None and self.scaling != "original"
+        is_plain = self.gates is None and not self.return_gates
+        return is_plain and self.options.deterministic and self.options.scaling != "original"
 
-    def __call__(self, call: Call, x: Stream, state: BranchState) -> WithState:
+    def __call__(
+        self, call: Call, x: Stream, state: BranchState, holders: Sequence[object] = ()
+    ) -> WithState:
         if self.changes_nothing:
             return call(x, streams.fresh(state))
         x = streams.checked("x", x)
         model = Model(call, x, state)
-        chosen = self._chosen(model.plan)
-        gates = self._drawn(x, chosen)
-        rows = streams.batch_size(x) if gates.kept is not None and gates.kept.ndim == 2 else None
-        inputs = jax.tree.leaves((x, state))
-        values = dict(zip(model.graph.inputs, inputs, strict=True))
-        olds = {i: values[old] for i, old in model.plan.state.items() if old is not None}
-        runner = _Runner(self._gating, model.plan, model.at, rows, {})
-        return jax.tree.unflatten(model.tree, runner(lambda: inputs, olds, gates, chosen))
-
-    def _chosen(self, plan: Plan) -> np.ndarray:
-        if not plan.count:
-            raise ValueError(
-                "fn has no residual sum h + branch(h), with a matmul, convolution or pooling in "
-                f"the branch. Gate its blocks by hand, with residual or layer_drop.\n"
-                f"{Residuals(plan)}"
-            )
-        chosen = np.ones(plan.count, bool)
-        if self.where is not None:
-            chosen = np.array([bool(self.where(found)) for found in Residuals(plan)])
-        if not chosen.any():
-            raise ValueError(f"where chooses no residual. Choose one.\n{Residuals(plan)}")
-        for index, (branch, _) in enumerate(plan):
-            if chosen[index] and branch.problem:
-                raise ValueError(
-                    f"Residual {index}, at {branch.sum.source}, cannot be gated: {branch.problem}. "
-                    "Or leave it out with where=."
-                )
-        return chosen
-
-    def _drawn(self, x: Stream, chosen: np.ndarray) -> Gate:
-        """A gate for every residual. One that is not chosen keeps everything, unscaled."""
-        count = int(chosen.sum())
-        rate: Any = self.rate  # One, or one for each gate.
-        rates: Rates
-        value = rate.value if isinstance(rate, StagedRate) else rate
-        if not isinstance(value, Sequence) and np.ndim(value) == 0:
-            rates = drop_rates(count, rate, schedule=self.schedule)
-        elif len(value) == count:
-            rates = checked_rates(rate, count)
-        else:
-            raise ValueError(
-                f"rate has {len(value)} entries, but the model has {count} gates. Pass one for "
-                "each, or one number. analysis.find_residuals lists them."
-            )
-        gates = self._gating.gates(self.key, x, rates, self.gates)
-        if chosen.all():
-            return gates
-        gates = gates[np.maximum(np.cumsum(chosen) - 1, 0)]
-        return dataclasses.replace(
-            gates,
-            kept=None if gates.kept is None else (gates.kept.T | ~chosen).T,
-            factor=gates.factor * chosen + ~chosen,
-            floors=gates.floors and tuple((chosen * gates.floors).tolist()),
+        division = Table(model, holders).checked_division(self.where, self.group)
+        count = len(set(division.gates) - {None})
+        rates = drawing.rates_for(count, self.rate, self.schedule)
+        drawn = drawing.draw(self.key, x, rates, self.gates, division, self.options)
+        gates = drawing.for_each_sum(drawn, division.gates)
+        runner = Runner(
+            division, self.options, drawing.few_sizes(gates, division.plan, self.options)
         )
+        y, after = model.trace.tree.unflatten(runner(jax.tree.leaves((x, state)), gates))
+        if self.return_gates:
+            y = y, jnp.ones(count, bool) if drawn.kept is None else jnp.asarray(drawn.kept)
+        return y, after
 
-
-@dataclasses.dataclass(frozen=True)
-class _Runner:
-    """Runs one plan. `at(n)` is its graph for `n` rows, and `rows` is None for batch gates."""
-
-    options: GateOptions
-    plan: Plan
-    at: Callable[[int], Graph]
-    rows: int | None
-    runs: Mapping[int, int]
-
-    @functools.cached_property
-    def _layouts(self) -> dict[int, Layout]:
-        if self.rows is None or self.rows == 1:
-            return {}
-        return resizing.layouts(self.plan.graph, self.at(2 * self.rows), self.rows, self.runs)
-
-    def __call__(
-        self,
-        inputs: Callable[[], Sequence[jax.Array]],
-        olds: Values,
-        gates: Gate | list[Gate],
-        chosen: np.ndarray,
-    ) -> list[jax.Array | None]:
-        """The outputs, with None for those not needed. `olds` has the state, by output position."""
-        plan, graph = self.plan, self.plan.graph
-        values = graph.known | dict(zip(graph.inputs, inputs(), strict=True))
-
-        def read(wanted: Sequence[int]) -> list[jax.Array]:
-            # Inside a branch or a checkpoint, a layer's weights are sliced again and not saved.
-            fresh = dict(zip(graph.inputs, inputs(), strict=True))
-            return [fresh.get(v, values[v]) for v in wanted]
-
-        written: Values = {}
-        first = 0
-        for node in plan.steps:
-            if branch := plan.branches.get(node):
-                if chosen[first]:
-                    values[node.outs[0]], state = self._gated(
-                        branch, values, read, olds, gates[first]
-                    )
-                else:
-                    run([*branch.nodes, node], values)
-                    state = {i: values[graph.outputs[i]] for i in branch.writes}
-                written |= state
-                first += 1
-            elif node in plan.inner:
-                count = plan.inner[node].count * node.eqn.params.get("length", 1)
-                part = slice(first, first := first + count)
-                own = functools.partial(read, node.ins)
-                outs = self._entered(node, own, olds, gates[part], chosen[part])
-                values.update(zip(node.outs, outs, strict=True))
-            else:
-                run([node], values)
-        needed = {*plan.results, *plan.state} - written.keys()
-        return [values[v] if i in needed else written.get(i) for i, v in enumerate(graph.outputs)]
-
-    def _entered(
-        self,
-        node: Node,
-        inputs: Callable[[], Sequence[jax.Array]],
-        olds: Values,
-        gates: Gate | list[Gate],
-        chosen: np.ndarray,
-    ) -> Sequence[PyTree]:
-        """Runs a checkpoint or a scan that holds residuals."""
-        plan, params = self.plan.inner[node], node.eqn.params
-
-        def at(rows: int) -> Graph:
-            twin = resizing.twin(node, self.plan.graph, self.at(rows))
-            if twin.eqn.params.get("length") != params.get("length"):
-                raise ValueError(
-                    f"The length of the scan at {node.source} depends on the batch size, so its "
-                    "gates cannot be counted. Call gate_residuals inside that scan."
-                )
-            return twin.bodies[0]
-
-        pairs = zip(node.ins, plan.graph.inputs, strict=True)
-        runs = {inner: self._layouts[v].run for v, inner in pairs if v in self._layouts}
-        leaves = {i: self.plan.leaf(node.outs[i]) for i in plan.state}
-        olds = {i: olds[leaf] for i, leaf in leaves.items() if leaf in olds}
-        if node.name == "remat2":
-            runner = _Runner(self._deferring(), plan, at, self.rows, runs)
-            return node.checkpointed(lambda: runner(inputs, olds, gates, chosen))()
-
-        runner = _Runner(self.options, plan, at, self.rows, runs)
-        (start, end), args = node.scan_parts(), list(inputs())
-        carried = end - start
-        anywhere = np.asarray(chosen.reshape(params["length"], -1).any(axis=0))
-
-        def step(carry: PyTree, read: Callable[[], PyTree], gates: list[Gate]) -> PyTree:
-            olds = read()[1] | dict(enumerate(carry))
-            outs = runner(lambda: [*args[:start], *carry, *read()[0]], olds, gates, anywhere)
-            return outs[:carried], outs[carried:]
-
-        def in_order(stacked: PyTree) -> PyTree:
-            return jax.tree.map(lambda leaf: leaf[::-1], stacked) if params["reverse"] else stacked
-
-        stacked = in_order((args[end:], {i: old for i, old in olds.items() if i >= carried}))
-        columns = [_stacked(gates[i :: plan.count]) for i in range(plan.count)]
-        carry, ys = scan_gates(
-            step, args[start:end], stacked, columns, params["length"], params["unroll"]
+    def all_kept(self, call: Call, x: Stream, state: BranchState) -> jax.Array:
+        """Gates that keep everything, of the shape that a call would return."""
+        groups = Table(Model(call, x, state)).groups(self.where, self.group)
+        is_by_rows = self.options.mode in ("row", "subset") and not self.options.deterministic
+        rows = (streams.batch_size(x),) if is_by_rows else ()
+        shape = (
+            (len(set(groups) - {None}), *rows)
+            if self.gates is None
+            else jnp.shape(jnp.asarray(self.gates))
         )
-        return [*carry, *in_order(ys)]
-
-    def _deferring(self) -> GateOptions:
-        """Where the model has a checkpoint, its policy decides what is saved."""
-        is_auto = self.options.remat == "auto"
-        return dataclasses.replace(self.options, remat=False) if is_auto else self.options
-
-    def _gated(
-        self,
-        branch: Branch,
-        values: Values,
-        read: Callable[[Sequence[int]], list[jax.Array]],
-        olds: Values,
-        gate: Gate,
-    ) -> tuple[jax.Array, Values]:
-        """The gated sum, and the state that the branch writes."""
-        graph, rows, layouts = self.plan.graph, self.rows, self._layouts
-        total = graph.types[branch.sum.outs[0]]
-        # Where the batch is one example, all of an array belongs to it.
-        stream = layouts.get(branch.sum.outs[0], resizing.WHOLE if rows == 1 else None)
-        if rows is not None and not (stream and stream.run):
-            raise ValueError(
-                f"The sum at {branch.sum.source}, of shape {total.shape}, has no axis that holds "
-                "each example apart. Leave it out with where=, or use mode='batch'."
-            )
-        batched = [v for v in branch.inputs if v in layouts and layouts[v].run]
-        batched = [v for v in batched if v != branch.shortcut]
-
-        def call(state: Values, x: jax.Array, *args: jax.Array) -> tuple[jax.Array, Values]:
-            seen = len(x) if stream else None
-            given = dict(zip(branch.inputs, read(branch.inputs), strict=True))
-            given[branch.shortcut] = stream.from_rows(x, total.ndim) if stream else x
-            for v, arg in zip(batched, args, strict=True):
-                given[v] = layouts[v].from_rows(arg, graph.types[v].ndim)
-            own = self._on(seen, branch, given)
-            y = jnp.broadcast_to(own[branch.out], given[branch.shortcut].shape)
-            state = {i: own[graph.outputs[i]] for i in branch.writes}
-            return stream.to_rows(y, len(x)) if stream else y, state
-
-        x = jnp.asarray(values[branch.shortcut])
-        x = stream.to_rows(x, rows) if stream else x
-        args = tuple(layouts[v].to_rows(values[v], rows) for v in batched)
-        # A value that is sown has no old one, and is zero when its branch is dropped.
-        state = {i: olds[i] for i in branch.writes if i in olds}
-        has_checkpoint = any(node.name == "remat2" for node in branch.nodes)
-        options = self._deferring() if has_checkpoint else self.options
-        try:
-            y, _, changes = engine.run(gate, Block.of(call, Inputs(state, args, {})), x, options)
-        except (TypeError, ValueError) as error:
-            error.add_note(f"This is in the branch of the sum at {branch.sum.source}.")
-            raise
-        return stream.from_rows(y, total.ndim) if stream else y, changes.applied_to(state)
-
-    def _on(self, rows: int | None, branch: Branch, given: Values) -> Values:
-        """Runs the branch, on fewer rows than it was traced for if need be."""
-        graph, layouts = self.plan.graph, self._layouts
-        if rows is None or self.rows is None or rows == self.rows:
-            return run(branch.nodes, graph.known | given)
-        for v in branch.inputs:
-            if v in layouts and not layouts[v].run:
-                raise ValueError(
-                    f"The branch of the sum at {branch.sum.source} reads an array of shape "
-                    f"{graph.types[v].shape} that mixes the examples, so rows cannot be skipped. "
-                    "Leave it out with where=, or use mode='batch' or mode='row'."
-                )
-        try:
-            ratio = Fraction(rows, self.rows)
-            nodes, known = resizing.resized(branch.nodes, graph, self.at(2 * self.rows), ratio)
-        except resizing.NotProportional:
-            pass
-        else:
-            return run(nodes, graph.known | known | given)
-        if rows > 1:
-            other = self.at(rows)
-            return run([resizing.twin(n, graph, other) for n in branch.nodes], other.known | given)
-
-        # JAX leaves out a broadcast to one row, so that trace would differ. The row runs twice.
-        def repeated(values: Values, index: list[int], rows: int) -> Values:
-            def one(value: jax.Array, layout: Layout) -> jax.Array:
-                return layout.from_rows(layout.to_rows(value, rows)[np.array(index)], value.ndim)
-
-            return {v: one(x, layouts[v]) if v in layouts else x for v, x in values.items()}
-
-        own = self._on(2, branch, repeated(given, [0, 0], 1))
-        wanted = [branch.out, *(graph.outputs[i] for i in branch.writes)]
-        return repeated({v: own[v] for v in wanted}, [0], 2)
-
-
-def _stacked(gates: Gate | list[Gate]) -> Gate:
-    """The gates that one step of an outer scan has for an inner one, as a stack."""
-    if isinstance(gates, Gate):
-        return gates
-    first = gates[0]
-    return dataclasses.replace(
-        first,
-        kept=None if first.kept is None else jnp.array([gate.kept for gate in gates]),
-        factor=jnp.array([gate.factor for gate in gates]),
-        floors=first.floors and tuple(min(gate.floors or ()) for gate in gates),
-        exact=False,
-    )
+        return jnp.ones(shape, bool)

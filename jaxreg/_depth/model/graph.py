@@ -1,214 +1,368 @@
-"""A traced model as a flat graph of numbered values, which can be searched and run in parts.
+"""A traced model as a graph of numbered values, which the other passes search and run in parts.
 
-Two traces of one program number their values alike, whatever the sizes of the arrays.
+Every `jit` and every checkpoint is inlined, so no pass can be misled by where one begins or ends.
+A node remembers the checkpoints around it, and `steps.run` puts them back. A scan stays one node,
+whose body is a graph of its own. The values of all graphs share one numbering, in which an operand
+comes before its result. Values are numbers and not objects, so that the graph has no cycle, and
+lets go of the model's arrays as soon as it is dropped.
 """
 
+import collections
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-Values = dict[int, jax.Array]
-_Jaxpr = core.ClosedJaxpr | core.Jaxpr
-_Result = TypeVar("_Result")
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.rewriting import type_of
 
-# jaxreg's own stand in for JAX's, with the same parameters, wherever its rewrites have run.
-_MATMULS = ("dot_general", "ragged_dot_general", "jaxreg_matmul")
-_CONVOLUTIONS = ("conv_general_dilated", "jaxreg_convolution", "jaxreg_normalised_convolution")
+Value = int
+# The name of a node that is no equation of the model's. It hands its operand on to a scan's carry
+# or to an output, so that this one use of a value can be gated and no other.
+HAND_ON = "hand on"
 _FRAMEWORKS = ("jax", "flax", "equinox", "keras", "jaxreg._depth", "jaxreg._jax")
 
 
 @dataclasses.dataclass(eq=False)
+class Checkpoint:
+    """One call of `jax.checkpoint`."""
+
+    options: ops.Params
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """What stands around a node: all `calls`, of which the last `inlined` are in its own graph."""
+
+    calls: tuple[core.JaxprEqn, ...] = ()
+    inlined: int = 0
+    checkpoints: tuple[Checkpoint, ...] = ()
+
+
+@dataclasses.dataclass(eq=False)
 class Node:
-    """One equation. `calls` are the equations around it, and `bodies` the graphs inside it."""
+    """One equation, with the graphs of the programs that it holds."""
 
+    name: str
     eqn: core.JaxprEqn
-    ins: list[int]
-    outs: list[int]
-    calls: tuple[core.JaxprEqn, ...]
-    bodies: list["Graph"]
-    replacement: Callable[..., Sequence[jax.Array]] | None = None
+    ins: list[Value]
+    outs: list[Value]
+    place: Place
+    bodies: Sequence["Graph"] = ()
 
     @property
-    def name(self) -> str:
-        return self.eqn.primitive.name
+    def params(self) -> ops.Params:
+        return self.eqn.params
 
     @property
+    def scan(self) -> ops.Scan:
+        return ops.Scan.of(self.eqn)
+
+    @property
+    def has_effects(self) -> bool:
+        return self.name != HAND_ON and ops.has_effects(self.eqn)
+
+    @functools.cached_property
     def source(self) -> str:
         """The nearest line of the model's own code."""
-        stacks: Any = (eqn.source_info.traceback for eqn in (self.eqn, *self.calls[::-1]))
+        stacks: Any = (eqn.source_info.traceback for eqn in (self.eqn, *self.place.calls[::-1]))
         frames = (frame for stack in stacks if stack for frame in stack.frames)
         return own_line((f.file_name, f.line_num, f.function_name) for f in frames)
 
     @property
     def path(self) -> str:
         """The named scopes around it, which Linen, Haiku and Keras set for each module."""
-        stacks = (str(eqn.source_info.name_stack) for eqn in (*self.calls, self.eqn))
+        stacks = (str(eqn.source_info.name_stack) for eqn in (*self.place.calls, self.eqn))
         return "/".join(filter(None, stacks))
 
-    def __call__(self, *args: jax.Array) -> Sequence[jax.Array]:
-        if self.replacement:
-            return self.replacement(*args)
-        if self.name == "remat2":
-            return self.checkpointed(self.bodies[0])(*args)
-        eqn, names = self.eqn, source_info_util.current_name_stack()
-        for call in (*self.calls, eqn):
-            names += call.source_info.name_stack
-        place = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with place, eqn.ctx.manager:
-            out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-        return out if eqn.primitive.multiple_results else [out]
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """The scopes, the line and the XLA metadata under which the model made this call."""
+        calls, names = self.place.calls, source_info_util.current_name_stack()
+        for eqn in (*calls[len(calls) - self.place.inlined :], self.eqn):
+            names += eqn.source_info.name_stack
+        traceback = self.eqn.source_info.traceback
+        with source_info_util.user_context(traceback, name_stack=names), self.eqn.ctx.manager:
+            yield
 
-    def checkpointed(self, fn: Callable[..., _Result]) -> Callable[..., _Result]:
-        """`fn`, under the policy of this `jax.checkpoint`."""
-        policy, prevent = self.eqn.params["policy"], self.eqn.params["prevent_cse"]
-        prevent = any(prevent) if isinstance(prevent, tuple) else prevent
-        return jax.checkpoint(lambda *args: fn(*args), policy=policy, prevent_cse=prevent)
+    def __call__(self, *args: jax.Array, params: ops.Params | None = None) -> Sequence[jax.Array]:
+        if self.name == HAND_ON:
+            return args
+        with self.context():
+            return ops.bind(self.eqn if params is None else self.eqn.replace(params=params), *args)
 
-    def scan_parts(self) -> tuple[int, int]:
-        """Where the carry of this scan starts and ends among its inputs."""
-        params = self.eqn.params
-        if "ft_in" in params:  # From JAX 0.11.
-            shared, carried, _ = map(len, params["ft_in"].unpack())
-        else:
-            shared, carried = params["num_consts"], params["num_carry"]
-        return shared, shared + carried
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    """The model, or the body of one of its nodes."""
+
+    inputs: list[Value]
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    outputs: list[Value] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
-class _Constant:
+class _Literal:
+    """It becomes a value anew at each use, so that a number never ties two branches together."""
+
     value: jax.Array
     aval: jax.core.AbstractValue
 
 
-class Graph:
-    """A jaxpr with its `jit`s inlined. Each use of a constant is a value of its own in `known`."""
+_Wire = Value | _Literal
 
-    def __init__(self, jaxpr: _Jaxpr, calls: tuple[core.JaxprEqn, ...] = ()) -> None:
-        self.nodes: list[Node] = []
+
+class Program:
+    """A jaxpr's `graph`, and what is known of each value in it or in the bodies of its nodes.
+
+    Attributes:
+      types: The abstract value of each.
+      known: The constants, and whatever else the function closed over.
+      maker: The node that computes a value. Inputs and constants have none.
+      users: The nodes that read it.
+      sources: The values that it is computed from. These edges lead into and out of bodies.
+      sinks: The same edges, in the other direction.
+    """
+
+    def __init__(self, jaxpr: ops.Jaxpr) -> None:
         self.types: list[Any] = []
-        self.known: Values = {}
-        self.maker: dict[int, Node] = {}
-        inner, consts = _opened(jaxpr)
+        self.known: dict[Value, jax.Array] = {}
+        self.maker: dict[Value, Node] = {}
+        self.users: dict[Value, list[Node]] = collections.defaultdict(list)
+        self.sources: dict[Value, list[Value]] = collections.defaultdict(list)
+        self.sinks: dict[Value, list[Value]] = collections.defaultdict(list)
+        self._work: dict[Node, tuple[float, frozenset[str]]] = {}
+        self.graph = self._graph(jaxpr, Place())
+
+    def shape(self, value: Value) -> ops.Shape:
+        return getattr(self.types[value], "shape", ())
+
+    def size(self, value: Value) -> int:
+        return math.prod(self.shape(value))
+
+    def is_ref(self, value: Value) -> bool:
+        return isinstance(self.types[value], jax.ref.AbstractRef)
+
+    def has_dtype(self, value: Value, kind: type) -> bool:
+        dtype = getattr(self.types[value], "dtype", None)
+        return isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, kind)
+
+    def is_inexact(self, value: Value) -> bool:
+        return self.has_dtype(value, jnp.inexact)
+
+    def made_by(self, value: Value, *names: str) -> Node | None:
+        node = self.maker.get(value)
+        return node if node and node.name in names else None
+
+    def holder(self, value: Value) -> Value | None:
+        """The operand that holds the same numbers, if `value` is only a cast or a move of it."""
+        node = self.maker.get(value)
+        if node is None or not (node.name in ops.KEEPS_NUMBERS or node.name == HAND_ON):
+            return None
+        operand = node.ins[node.outs.index(value)]
+        is_rounded = self.is_inexact(operand) != self.is_inexact(value)
+        return None if is_rounded or self.size(operand) != self.size(value) else operand
+
+    def links(self, node: Node) -> list[ops.Link]:
+        ins, outs = list(map(self.shape, node.ins)), list(map(self.shape, node.outs))
+        return ops.links(node.name, node.params, ins, outs)
+
+    def upstream(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
+        """`values` and all that they are computed from, but not what lies behind `stop`."""
+        return _reached(values, self.sources, stop)
+
+    def downstream(self, values: Iterable[Value]) -> set[Value]:
+        return _reached(values, self.sinks, ())
+
+    def flops(self, nodes: Iterable[Node]) -> float:
+        """Of matmuls, convolutions and poolings."""
+        return sum(self._measured(node)[0] for node in nodes)
+
+    def uncounted(self, nodes: Iterable[Node]) -> set[str]:
+        """The names of the operations whose work `flops` leaves out, wholly or in part."""
+        return {name for node in nodes for name in self._measured(node)[1]}
+
+    def does_work(self, node: Node) -> bool:
+        return any(self._measured(node))
+
+    def _measured(self, node: Node) -> tuple[float, frozenset[str]]:
+        if node not in self._work:
+            uncounted = {node.name} & ops.UNCOUNTED
+            if node.bodies:
+                runs = ops.runs_of_body(node.eqn)
+                flops = max(self.flops(body.nodes) for body in node.bodies)
+                uncounted |= self.uncounted(inner for body in node.bodies for inner in body.nodes)
+                uncounted |= {node.name} if flops and runs is None else set()
+                flops *= 1 if runs is None else runs
+            else:
+                ins, out = list(map(self.shape, node.ins)), node.outs and self.shape(node.outs[0])
+                flops = ops.flops(node.name, node.params, ins, tuple(out))
+            self._work[node] = flops, frozenset(uncounted)
+        return self._work[node]
+
+    # How it is built.
+
+    def _graph(self, jaxpr: ops.Jaxpr, place: Place) -> Graph:
+        inner, consts = ops.opened(jaxpr)
         variables = [*inner.constvars, *inner.invars][len(consts) :]
-        self.inputs = [self._value(var.aval) for var in variables]
-        self.outputs = list(map(self._used, self._inline(jaxpr, self.inputs, calls)))
-
-    def __call__(self, *args: jax.Array) -> list[jax.Array]:
-        values = run(self.nodes, self.known | dict(zip(self.inputs, args, strict=True)))
-        return [values[v] for v in self.outputs]
-
-    def with_nodes(self, nodes: list[Node], known: Values) -> "Graph":
-        graph = copy.copy(self)
-        graph.nodes, graph.known = nodes, known
+        graph = Graph([self._value(var.aval) for var in variables])
+        graph.outputs = list(map(self._used, self._inline(graph, jaxpr, graph.inputs, place)))
         return graph
 
-    def size(self, value: int) -> int:
-        return math.prod(self.types[value].shape)
-
-    def work(self, nodes: Iterable[Node]) -> float:
-        """The FLOPs of matmuls, convolutions and poolings. Anything else counts for nothing."""
-        return sum(map(self._work, nodes))
-
-    def _work(self, node: Node) -> float:
-        params = node.eqn.params
-        if node.name in _MATMULS:
-            numbers = params.get("ragged_dot_dimension_numbers")
-            axes = (numbers.dot_dimension_numbers if numbers else params["dimension_numbers"])[0][0]
-            each = 2 * math.prod(self.types[node.ins[0]].shape[axis] for axis in axes)
-        elif node.name in _CONVOLUTIONS:
-            features = self.types[node.ins[1]].shape[params["dimension_numbers"].rhs_spec[0]]
-            each = 2 * self.size(node.ins[1]) // max(features, 1)
-        elif node.name.startswith("reduce_window"):
-            each = math.prod(params["window_dimensions"])
-        else:
-            most = max((body.total_work for body in node.bodies), default=0)
-            return most * (params["length"] if node.name == "scan" else 1)
-        return each * self.size(node.outs[0])
-
-    @functools.cached_property
-    def total_work(self) -> float:
-        return self.work(self.nodes)
-
-    def _value(self, aval: object) -> int:
+    def _value(self, aval: object) -> Value:
         self.types.append(aval)
         return len(self.types) - 1
 
-    def _used(self, value: int | _Constant) -> int:
-        if isinstance(value, int):
-            return value
-        self.known[number := self._value(value.aval)] = value.value
-        return number
+    def _used(self, wire: _Wire) -> Value:
+        if isinstance(wire, Value):
+            return wire
+        value = self._value(wire.aval)
+        self.known[value] = wire.value
+        return value
 
     def _inline(
-        self,
-        jaxpr: _Jaxpr,
-        args: Sequence[int | _Constant],
-        calls: tuple[core.JaxprEqn, ...],
-    ) -> list[int | _Constant]:
-        inner, consts = _opened(jaxpr)
-        given = [*(_Constant(value, jax.typeof(value)) for value in consts), *args]
+        self, graph: Graph, jaxpr: ops.Jaxpr, args: Sequence[_Wire], place: Place
+    ) -> list[_Wire]:
+        inner, consts = ops.opened(jaxpr)
+        given = [*(self._used(_Literal(const, jax.typeof(const))) for const in consts), *args]
         wires = dict(zip([*inner.constvars, *inner.invars], given, strict=True))
 
-        def read(atom: core.Var | core.Literal) -> int | _Constant:
-            return _Constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else wires[atom]
+        def read(atom: core.Var | core.Literal) -> _Wire:
+            return _Literal(atom.val, atom.aval) if isinstance(atom, core.Literal) else wires[atom]
 
         for eqn in inner.eqns:
-            ins = list(map(read, eqn.invars))
-            if eqn.primitive.name == "jit":
-                ins = self._placed(ins, eqn.params["in_shardings"], (*calls, eqn))
-                outs = self._inline(eqn.params["jaxpr"], ins, (*calls, eqn))
-                outs = self._placed(outs, eqn.params["out_shardings"], (*calls, eqn))
-            else:
-                outs = self._add(eqn, list(map(self._used, ins)), calls)
+            outs = self._equation(graph, eqn, list(map(read, eqn.invars)), place)
             wires.update(zip(eqn.outvars, outs, strict=True))
         return list(map(read, inner.outvars))
 
-    def _placed(
+    def _equation(
+        self, graph: Graph, eqn: core.JaxprEqn, ins: list[_Wire], place: Place
+    ) -> Sequence[_Wire]:
+        name, programs = ops.name_of(eqn), ops.programs(eqn)
+        inside = Place((*place.calls, eqn), place.inlined + 1, place.checkpoints)
+        if name == ops.JIT:
+            before, after = ops.jit_shardings(eqn)
+            outs = self._inline(
+                graph, programs[0], self._placed(graph, ins, before, inside), inside
+            )
+            return self._placed(graph, outs, after, inside)
+        if name == ops.CHECKPOINT:
+            checkpoints = (*place.checkpoints, Checkpoint(ops.checkpoint_options(eqn)))
+            inside = dataclasses.replace(inside, checkpoints=checkpoints)
+            return self._inline(graph, programs[0], ins, inside)
+        if name == ops.DROPOUT and len({type_of(var).shape for var in eqn.outvars}) > 1:
+            # A mask with shared axes may drop whole examples, which must be seen.
+            return self._inline(graph, formula_of(eqn), ins, inside)
+        operands = list(map(self._used, ins))
+        if name == ops.SCAN:
+            return self._scan(graph, eqn, operands, place)
+        bodies = [self._graph(program, Place(inside.calls)) for program in programs]
+        node = self._node(graph, name, eqn, operands, [var.aval for var in eqn.outvars], place)
+        node.bodies = bodies
+        refs = filter(self.is_ref, operands)  # A read depends on whatever may have been written.
+        self._connect(operands, [*refs, *(value for body in bodies for value in body.inputs)])
+        if name in ops.RELABELS:
+            self._connect_each(operands, node.outs)
+        else:
+            self._connect([*operands, *(v for body in bodies for v in body.outputs)], node.outs)
+        return node.outs
+
+    def _scan(
+        self, graph: Graph, eqn: core.JaxprEqn, operands: list[Value], place: Place
+    ) -> list[Value]:
+        scan, inside = ops.Scan.of(eqn), Place((*place.calls, eqn))
+        shared, first, stacks = scan.operands(operands)
+        first = [self.handed_on(graph, value, eqn, place) for value in first]
+        body = self._graph(ops.programs(eqn)[0], inside)
+        last, slices = scan.results(body.outputs)
+        _, carry, sliced = scan.operands(body.inputs)
+        # What is only passed through, as NNX does with the weights, goes around the scan.
+        stack_of = dict(zip(sliced, stacks, strict=True))
+        passed = [*[None] * scan.carried, *map(stack_of.get, slices)]
+        body.outputs = [self.handed_on(body, value, eqn, inside) for value in (*last, *slices)]
+        ins, avals = [*shared, *first, *stacks], [var.aval for var in eqn.outvars]
+        node = self._node(graph, ops.SCAN, eqn, ins, avals, place)
+        node.bodies = [body]
+        self._connect_each(ins, body.inputs)
+        self._connect_each(body.outputs[: scan.carried], carry)
+        self._connect_each(body.outputs, node.outs)
+        return [out if own is None else own for out, own in zip(node.outs, passed, strict=True)]
+
+    def handed_on(self, graph: Graph, value: Value, eqn: core.JaxprEqn, place: Place) -> Value:
+        """A new value, equal to `value`. Only the builders of a graph call this."""
+        node = self._node(graph, HAND_ON, eqn, [value], [self.types[value]], place)
+        self._connect([value], node.outs)
+        return node.outs[0]
+
+    def _node(
         self,
-        values: list[int | _Constant],
-        shardings: Sequence[object],
-        calls: tuple[core.JaxprEqn, ...],
-    ) -> list[int | _Constant]:
+        graph: Graph,
+        name: str,
+        eqn: core.JaxprEqn,
+        ins: list[Value],
+        avals: Sequence[object],
+        place: Place,
+    ) -> Node:
+        node = Node(name, eqn, ins, list(map(self._value, avals)), place)
+        graph.nodes.append(node)
+        self.maker.update(dict.fromkeys(node.outs, node))
+        for value in ins:
+            self.users[value].append(node)
+        return node
+
+    def _connect(self, sources: Sequence[Value], sinks: Sequence[Value]) -> None:
+        for sink in sinks:
+            self.sources[sink] += sources
+        for source in sources:
+            self.sinks[source] += sinks
+
+    def _connect_each(self, sources: Sequence[Value], sinks: Sequence[Value]) -> None:
+        for source, sink in zip(sources, sinks, strict=True):
+            self._connect([source], [sink])
+
+    def _placed(
+        self, graph: Graph, wires: list[_Wire], shardings: Sequence[object], place: Place
+    ) -> list[_Wire]:
         """The shardings of an inlined `jit` stay, as constraints."""
+        placed = list(wires)
+        for i, (wire, sharding) in enumerate(zip(wires, shardings, strict=True)):
+            if isinstance(sharding, jax.NamedSharding) and isinstance(wire, Value):
+                put: Callable[..., jax.Array]
+                put = jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
+                jaxpr = jax.make_jaxpr(put, static_argnums=1)(self.types[wire], sharding)
+                (placed[i],) = self._inline(graph, jaxpr, [wire], place)
+        return placed
 
-        def placed(value: int | _Constant, sharding: object) -> int | _Constant:
-            if not isinstance(sharding, jax.NamedSharding) or not isinstance(value, int):
-                return value
-            place = jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
-            jaxpr = jax.make_jaxpr(lambda x: place(x, sharding))(self.types[value])
-            return self._inline(jaxpr, [value], calls)[0]
 
-        return list(map(placed, values, shardings))
+def formula_of(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+    """The definition of one of jaxreg's own primitives."""
+    with eqn.ctx.manager:
+        formula = functools.partial(ops.formulas[eqn.primitive.name], **eqn.params)
+        return jax.make_jaxpr(formula)(*(var.aval for var in eqn.invars))
 
-    def _add(
-        self, eqn: core.JaxprEqn, ins: list[int], calls: tuple[core.JaxprEqn, ...]
-    ) -> list[int | _Constant]:
-        bodies = [Graph(jaxpr, (*calls, eqn)) for jaxpr in _jaxprs(eqn.params.values())]
-        outs = [self._value(var.aval) for var in eqn.outvars]
-        self.nodes.append(node := Node(eqn, ins, outs, calls, bodies))
-        self.maker.update(dict.fromkeys(outs, node))
-        if node.name != "remat2":
-            return list(outs)
-        # What a checkpoint only hands on, such as other layers' state, goes around it.
-        (body,) = bodies
-        outer = dict(zip(body.inputs, ins, strict=True))
-        results = [outer.get(inner, out) for inner, out in zip(body.outputs, outs, strict=True)]
-        node.outs = [out for out, result in zip(outs, results, strict=True) if out == result]
-        body.outputs = [v for v in body.outputs if v not in outer]
-        read = {v for inner in body.nodes for v in inner.ins}
-        body.inputs = [v for v in body.inputs if v in read]
-        node.ins = [outer[v] for v in body.inputs]
-        return list(results)
+
+def _reached(
+    values: Iterable[Value], edges: Mapping[Value, list[Value]], stop: Collection[Value]
+) -> set[Value]:
+    seen = set(values)
+    waiting = list(seen)
+    while waiting:
+        value = waiting.pop()
+        if value not in stop:
+            new = set(edges.get(value, ())) - seen
+            seen |= new
+            waiting += new
+    return seen
 
 
 def own_line(frames: Iterable[tuple[str, int | None, str]]) -> str:
@@ -217,22 +371,3 @@ def own_line(frames: Iterable[tuple[str, int | None, str]]) -> str:
     skipped = (*(module.__path__[0] + os.sep for module in loaded), contextlib.__file__)
     own = (frame for frame in frames if not frame[0].startswith(skipped))
     return next(("{}:{} ({})".format(*frame) for frame in own), "an unknown line")
-
-
-def run(nodes: Iterable[Node], values: Values) -> Values:
-    """Adds the results of `nodes` to `values`."""
-    for node in nodes:
-        values.update(zip(node.outs, node(*(values[v] for v in node.ins)), strict=True))
-    return values
-
-
-def _opened(jaxpr: _Jaxpr) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
-    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
-
-
-def _jaxprs(values: Iterable[object]) -> Iterator[_Jaxpr]:
-    for value in values:
-        if isinstance(value, _Jaxpr):
-            yield value
-        elif type(value) is tuple:
-            yield from _jaxprs(value)

@@ -1,36 +1,43 @@
-"""A user's model, traced and searched for residuals, and the table of what was found."""
+"""The table of a model's residuals, and the choice and grouping that the caller makes from it."""
 
 import collections
 import dataclasses
 import functools
+import inspect
+import itertools
 import os
-import traceback
-from collections.abc import Callable, Sequence
-from typing import overload
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, overload
 
 import jax
 
-from jaxreg._core.types import BranchState, Fn, PyTree, Stream, WithState
-from jaxreg._depth.gate.arms import pair
-from jaxreg._depth.gate.state import by_path, same_structure
-from jaxreg._depth.gate.streams import fresh
-from jaxreg._depth.model import resizing
-from jaxreg._depth.model.finder import Plan
-from jaxreg._depth.model.graph import Graph, own_line
-from jaxreg._flax.closures import refuse_captured_state
+from jaxreg._core import checks
+from jaxreg._core.types import BranchState, Fn, Stream
+from jaxreg._depth.model.depth import Obstacle
+from jaxreg._depth.model.graph import Value
+from jaxreg._depth.model.model import Division, Model
+from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.repeats import identity, weights_of
+from jaxreg._depth.model.sums import NO_WORK, Sum
+from jaxreg._depth.model.tracing import with_state
 
-Call = Callable[[Stream, BranchState], WithState]  # call(x, state) -> (y, state)
+Where = Callable[["FoundResidual"], bool] | None
+Group = int | Callable[["FoundResidual"], Hashable] | None
 
-_CAPTURED = (
-    "fn changes a Flax module that it closes over (batch statistics, RNG counters, sown values or "
-    "new parameters), which a gate cannot undo. Pass the module to gate_residuals(key, fn, module, "
-    "x, ...) of jaxreg.nnx or jaxreg.linen, and use only the module that fn receives. For "
-    "find_residuals on an NNX module, pass lambda x: nnx.clone(module)(x)."
+_REPEATED = (
+    "apply the same weights again to their own result. They may be tied layers, or the steps of a "
+    "recurrence or a solver, which must not be dropped. Pass where=lambda found: True for layers, "
+    "or where=lambda found: not found.repeats for steps"
 )
 
 
 def find_residuals(
-    fn: Fn, x: Stream, *args: object, state: BranchState = None
+    fn: Fn,
+    x: Stream,
+    *args: object,
+    state: BranchState = None,
+    where: Where = None,
+    group: Group = None,
 ) -> Sequence["FoundResidual"]:
     """Finds the sums `h + branch(h)` that `jaxreg.gate_residuals` would gate. Nothing is run.
 
@@ -40,10 +47,13 @@ def find_residuals(
       x: An array, or a pytree of arrays. A `jax.ShapeDtypeStruct` will do for each.
       *args: Further arguments for `fn`.
       state: As in `jaxreg.gate_residuals`.
+      where: As in `jaxreg.gate_residuals`. Only the chosen sums are listed.
+      group: As in `jaxreg.gate_residuals`. Each entry then has the number of its group as `gate`.
 
     Returns:
-      A `FoundResidual` for each gate, in the order of execution. Printed, the sequence is a table,
-      followed by the sums that were passed over and the reason for each.
+      A `FoundResidual` for each sum, in the order of execution. Printed, the sequence is a table.
+      Below it stand whether each scan can run at fixed depth, and the sums that were passed over,
+      with the reason for each.
 
     Example:
       >>> import jax.numpy as jnp, jaxreg.analysis
@@ -51,27 +61,34 @@ def find_residuals(
       >>> len(jaxreg.analysis.find_residuals(lambda x: x + x @ w + jnp.tanh(x @ w), w))
       2
     """
-    return Residuals(Model(with_state(fn, args, state), x, state).plan)
+    check_choice(where, group)
+    table = Table(Model(with_state(fn, args, state), x, state), holders=[fn, *args])
+    return Residuals(table, Division(table.model, table.groups(where, group)))
 
 
 @dataclasses.dataclass(frozen=True)
 class FoundResidual:
-    """One gate of `jaxreg.gate_residuals`, as `find_residuals` lists it and `where` receives it.
+    """One residual sum, as `find_residuals` lists it and as `where` and `group` receive it.
 
     Attributes:
-      index: Its place in the order of execution, from 0.
+      index: Its place among all the model's residuals, in the order of execution, from 0.
       source: The file, line and function of the sum.
-      path: The named scopes around the sum, such as the path of a Linen or Haiku module.
+      path: The named scopes around the sum, such as the path of a Linen or Haiku module. If there
+        are none, as in NNX, it is `weights`.
       steps: Its step in each scan around it, outermost first.
       shape: The shape of the sum.
-      share: The branch's part of the model's matmul, convolution and pooling work.
+      share: The part of the model's matmul, convolution and pooling work that its gate can skip.
       problem: Why it cannot be gated, or an empty string.
+      gate: The number of its gate, which is its place in `rate` and `gates`.
+      weights: The path that the weights of its branch share, in the module or pytree that holds
+        them, such as `"layers/3/mlp"`.
+      repeats: Whether it applies the same weights again to its own result.
 
     Example:
       >>> import jax.numpy as jnp, jaxreg.analysis
       >>> (found,) = jaxreg.analysis.find_residuals(lambda x: x + x @ jnp.eye(3), jnp.ones((2, 3)))
-      >>> found.index, found.shape, found.share
-      (0, (2, 3), 1.0)
+      >>> found.index, found.shape, found.share, found.rows
+      (0, (2, 3), 1.0, 'apart')
     """
 
     index: int
@@ -81,30 +98,165 @@ class FoundResidual:
     shape: tuple[int, ...]
     share: float
     problem: str
+    gate: int
+    weights: str
+    repeats: bool
+    _rows: Callable[[], tuple[str, str]] = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def rows(self) -> str:
+        """What the branch does with fewer rows: `"apart"`, `"mixed"`, `"masked"` or `"unknown"`."""
+        return str(self._rows()[0])
+
+
+def check_choice(where: Where, group: Group) -> None:
+    if not (where is None or callable(where)):
+        raise TypeError(
+            f"where={where!r} is not a function. Pass one that takes an entry of "
+            "find_residuals, as in lambda found: found.index >= 4."
+        )
+    if not (group is None or callable(group)):
+        checks.count("group", group)
+
+
+class Table:
+    """Describes a model's residuals. `holders` are what may hold its weights, under their names."""
+
+    def __init__(self, model: Model, holders: Sequence[object] = ()) -> None:
+        self.model, self._holders = model, holders
+
+    @functools.cached_property
+    def all(self) -> "Residuals":
+        """Each residual, with a gate of its own."""
+        return Residuals(self, Division(self.model, range(len(self.model.residuals))))
+
+    def groups(self, where: Where, group: Group) -> list[int | None]:
+        """For each residual, the number of its gate, or None if it is not chosen."""
+        everything = range(len(self.model.residuals))
+        chosen = [i for i in everything if where is None or where(self.all[i])]
+        size = 1 if group is None else group
+        if callable(size):
+            labels = [size(self.all[i]) for i in chosen]
+        elif len(chosen) % size:
+            raise ValueError(
+                f"group={size} does not divide the {len(chosen)} chosen residuals. Leave some out "
+                f"with where=, or pass a function as group.\n{self.all}"
+            )
+        else:
+            labels = [place // size for place in range(len(chosen))]
+        runs = (run for _, run in itertools.groupby(labels))
+        numbers = [number for number, run in enumerate(runs) for _ in run]
+        return list(map(dict(zip(chosen, numbers, strict=True)).get, everything))
+
+    def checked_division(self, where: Where, group: Group) -> Division:
+        """The model divided for that choice, unless some of it cannot be gated."""
+        model = self.model
+        if not model.residuals:
+            raise ValueError(
+                "fn has no residual sum h + branch(h), with a matmul, convolution or pooling in "
+                f"the branch. Gate its blocks by hand, with residual or layer_drop.\n{self.all}"
+            )
+        if where is None and self.is_ambiguous:
+            first = next(found for found, _ in model.residuals if found in model.repeated)
+            raise ValueError(f"The sums at {first.line.source} {_REPEATED}.\n{self.all}")
+        groups = self.groups(where, group)
+        if set(groups) == {None}:
+            raise ValueError(f"where chooses no residual. Choose one.\n{self.all}")
+        for index, (found, _) in enumerate(model.residuals):
+            if groups[index] is not None and (problem := model.problem(found)):
+                raise ValueError(
+                    f"Residual {index}, at {found.line.source}, cannot be gated: {problem}. "
+                    "Or leave it out with where=."
+                )
+        return Division(model, groups)
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether some residuals repeat their weights, and others do not."""
+        return len({found in self.model.repeated for found, _ in self.model.residuals}) > 1
+
+    def weights(self, found: Sum) -> str:
+        trace = self.model.trace
+        arrays = trace.program.upstream(weights_of(trace, found.alone.intersection(found.path)))
+        paths = [self._paths[value] for value in arrays if value in self._paths]
+        shared = itertools.takewhile(lambda part: len(set(part)) == 1, zip(*paths, strict=False))
+        return "/".join(part[0] for part in shared)
+
+    @functools.cached_property
+    def _paths(self) -> Mapping[Value, list[str]]:
+        """Where each array of the state, of an argument or of the function's closure is kept."""
+        trace, holders = self.model.trace, list(self._holders)
+        for holder in self._holders:
+            if isinstance(holder, functools.partial):
+                holders += [holder.func, *holder.args, *holder.keywords.values()]
+            elif inspect.ismethod(holder):
+                holders.append(holder.__self__)
+            elif inspect.isfunction(holder):
+                holders += _closed_over(holder)
+        named = (pair for holder in holders for pair in _leaves(holder))
+        by_identity = {identity(leaf): path for path, leaf in named if hasattr(leaf, "dtype")}
+        known = {v: by_identity.get(identity(array)) for v, array in trace.program.known.items()}
+        state = [path for path, _ in _leaves(self.model.state)]
+        inputs = dict(zip(trace.graph.inputs[len(trace.x) :], state, strict=True))
+        return {value: path for value, path in (known | inputs).items() if path}
+
+
+def _closed_over(fn: Fn) -> list[object]:
+    try:
+        found = inspect.getclosurevars(fn)
+    except ValueError:  # A variable that is not yet bound.
+        return []
+    return [*found.nonlocals.values(), *found.globals.values()]
+
+
+def _leaves(tree: object) -> list[tuple[list[str], Any]]:
+    """Each leaf with its path, without what NNX wraps around a variable."""
+    try:
+        leaves = jax.tree.leaves_with_path(tree)
+    except (
+        TypeError,
+        ValueError,
+    ):  # Such as a dict whose keys cannot be sorted. It holds no model.
+        return []
+    paths = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves)
+    bare = (path.removeprefix("module/").removesuffix("/value").split("/") for path in paths)
+    return (
+        [(path, leaf) for path, (_, leaf) in zip(bare, leaves, strict=True) if path != [""]]
+        if leaves
+        else []
+    )
 
 
 class Residuals(Sequence[FoundResidual]):
-    """Prints as a table. `passed_over` counts the other sums, by their line and the reason."""
+    """The residuals that a division gates. It prints as a table."""
 
-    def __init__(self, plan: Plan) -> None:
-        gates, total = list(plan), plan.work
-        # A scan repeats its branches, and reading a traceback is slow.
-        described = {
-            branch: {"source": branch.sum.source, "path": branch.sum.path}
-            for branch in {branch for branch, _ in gates}
-        }
+    def __init__(self, table: Table, division: Division) -> None:
+        self._table, self._division = table, division
+        model, program = table.model, table.model.trace.program
+        total = program.flops(program.graph.nodes)
+        described: dict[Sum, Callable[..., FoundResidual]] = {}  # A scan repeats its sums.
+        for unit in division.plan.all_units():
+            rows = functools.cache(functools.partial(division.rows, unit))
+            for found, work in _work_of_each(division, unit).items():
+                weights = table.weights(found)
+                described[found] = functools.partial(
+                    FoundResidual,
+                    source=found.line.source,
+                    path=found.line.path or weights,
+                    shape=program.shape(found.total),
+                    share=work / total if total else 0.0,
+                    problem=model.problem(found),
+                    weights=weights,
+                    repeats=found in model.repeated,
+                    _rows=rows,
+                )
         self._entries = [
-            FoundResidual(
-                index=index,
-                **described[branch],
-                steps=steps,
-                shape=branch.shape,
-                share=branch.work / total,
-                problem=branch.problem,
+            described[found](index=index, steps=steps, gate=gate)
+            for index, ((found, steps), gate) in enumerate(
+                zip(model.residuals, division.groups, strict=True)
             )
-            for index, (branch, steps) in enumerate(gates)
+            if gate is not None
         ]
-        self.passed_over = collections.Counter((n.source, why) for n, why in plan.passed_over)
 
     @overload
     def __getitem__(self, index: int) -> FoundResidual: ...
@@ -117,82 +269,71 @@ class Residuals(Sequence[FoundResidual]):
         return len(self._entries)
 
     def __repr__(self) -> str:
+        notes = [*self._refusals(), *self._fixed_depth(self._division.plan), *self._passed_over()]
+        return "\n".join([self._summary(), *self._rows(), *notes])
+
+    def _summary(self) -> str:
+        program, gates = self._table.model.trace.program, len({entry.gate for entry in self})
+        grouped = f" in {gates} groups" * (gates < len(self))
         share = sum(entry.share for entry in self)
-        lines = [f"Residuals found: {len(self)}, with {share:.1%} of the work."]
-        rows = [("gate", "work", "shape", "sum", "module")] * bool(self)
+        summary = f"Residuals found: {len(self)}{grouped}, with {share:.1%} of the work"
+        if uncounted := sorted(program.uncounted(program.graph.nodes)):
+            return f"{summary} that can be counted. That of {', '.join(uncounted)} cannot."
+        return f"{summary}."
+
+    def _rows(self) -> list[str]:
+        rows = [("gate", "work", "shape", "rows", "sum", "module")] * bool(self)
         for entry in self:
             place = entry.path + "".join(f" (step {step})" for step in entry.steps)
-            shape = "x".join(map(str, entry.shape))
-            rows.append(
-                (str(entry.index), f"{entry.share:.1%}", shape, _short(entry.source), place)
-            )
+            shape, work = "x".join(map(str, entry.shape)), f"{entry.share:.1%}"
+            rows.append((str(entry.gate), work, shape, entry.rows, _short(entry.source), place))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        for problem in dict.fromkeys(entry.problem for entry in self if entry.problem):
-            refused = [entry.index for entry in self if entry.problem == problem]
-            lines.append(f"Refused, gates {refused}: {problem}.")
-        lines += ["Passed over:"] * bool(self.passed_over)
-        for (source, reason), count in self.passed_over.items():
-            lines.append(f"- {count} at {_short(source)}: {reason}")
-        return "\n".join(lines)
+        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+    def _refusals(self) -> list[str]:
+        gates: dict[tuple[str, str], dict[int, None]] = collections.defaultdict(dict)
+        for entry in self:
+            kind, reason = entry._rows()
+            if entry.problem:
+                gates["Refused", entry.problem][entry.gate] = None
+            if entry.repeats and self._table.is_ambiguous:
+                gates["In doubt", f"they {_REPEATED}"][entry.gate] = None
+            if reason:
+                what = "Masked" if kind == "masked" else "Refused"
+                gates[f"{what} in row and subset mode", reason][entry.gate] = None
+        return [f"{what}, gates {list(own)}: {why}." for (what, why), own in gates.items()]
+
+    def _fixed_depth(self, plan: Plan) -> list[str]:
+        lines = []
+        for scan, inner in plan.inner.items():
+            way = self._division.kept_steps(scan, inner)
+            verdict = "can run at fixed depth."
+            if isinstance(way, Obstacle):
+                verdict = f"needs conditionals at fixed depth: {way.value}."
+            lines += [f"The scan at {_short(scan.source)} {verdict}"] * bool(inner.units)
+            lines += self._fixed_depth(inner)
+        return lines
+
+    def _passed_over(self) -> list[str]:
+        # A sum with no work is worth a line only to someone who expected a gate and got none.
+        model = self._table.model
+        listed = (
+            pair for pair in model.sums.passed_over if pair[1] != NO_WORK or not model.residuals
+        )
+        counts = collections.Counter((node.source, reason) for node, reason in listed)
+        lines = [f"- {n} at {_short(source)}: {reason}" for (source, reason), n in counts.items()]
+        return ["Passed over:", *lines] if lines else []
+
+
+def _work_of_each(division: Division, unit: Unit) -> dict[Sum, float]:
+    """What the branches of a unit share counts for the last of them."""
+    program, left = division.trace.program, set(unit.nodes)
+    work = {}
+    for found in unit.sums:
+        own = left if found is unit.sums[-1] else left & found.alone
+        work[found], left = program.flops(own), left - own
+    return work
 
 
 def _short(source: str) -> str:
     return os.sep.join(source.split(os.sep)[-2:])
-
-
-class Model:
-    """`call(x, state) -> (y, state)`, traced. The new state may have leaves that the old lacks."""
-
-    def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
-        self._call, self._x, self._state = call, x, state
-        self.graph, (y, after) = self._trace(x)
-        self.tree = jax.tree.structure((y, after))
-        count, results = len(jax.tree.leaves(x)), len(jax.tree.leaves(y))
-        old = dict(zip(by_path(state), self.graph.inputs[count:], strict=True))
-        leaves = {i: old.get(path) for i, path in enumerate(by_path(after), results)}
-        self.plan = Plan(self.graph, self.graph.inputs[:count], range(results), leaves)
-        self.at = functools.cache(self._at)
-
-    def _trace(self, x: Stream) -> tuple[Graph, PyTree]:
-        # A fresh function defeats JAX's trace cache, which cannot see that a closure has changed.
-        trace = jax.make_jaxpr(lambda x, state: self._call(x, state), return_shape=True)
-        with refuse_captured_state(_CAPTURED):
-            jaxpr, shapes = trace(x, self._state)
-        return Graph(jaxpr), shapes
-
-    def _at(self, rows: int) -> Graph:
-        """The same program for a batch of that size."""
-        types = jax.tree.map(jax.typeof, self._x)
-        advice = (
-            "Row and subset gates trace the model at other batch sizes, to learn where the batch "
-            "is. Put everything that has a batch axis in x, read the batch size from x, or use "
-            "mode='batch'."
-        )
-        try:
-            graph, _ = self._trace(
-                jax.tree.map(lambda t: t.update(shape=(rows, *t.shape[1:])), types)
-            )
-        except (TypeError, ValueError, AssertionError, IndexError) as error:
-            frames = traceback.extract_tb(error.__traceback__)[::-1]
-            place = own_line((frame.filename, frame.lineno, frame.name) for frame in frames)
-            raise ValueError(f"The model fails on {rows} rows, at {place}. {advice}") from error
-        if node := resizing.difference(self.graph, graph):
-            raise ValueError(
-                f"On {rows} rows the model differs in more than sizes, at {node.source}. {advice}"
-            )
-        return graph
-
-
-def with_state(fn: Fn, args: Sequence[object], state: BranchState) -> Call:
-    """`fn` as `call(x, state) -> (y, state)`, whether it has state or not."""
-    if not callable(fn):
-        raise TypeError(f"fn is a {type(fn).__name__}, but must be a function of x.")
-    if state is None:
-        return lambda x, state: (fn(x, *args), None)
-
-    def call(x: Stream, state: BranchState) -> WithState:
-        y, new = pair(fn(x, *args, state=fresh(state)), "With state=, fn", "(y, state)")
-        return y, same_structure(new, state, "fn")
-
-    return call

@@ -28,7 +28,7 @@ from jaxreg._jax.marks import mark
 from jaxreg._jax.tracing import is_traced
 
 
-class _Outputs(NamedTuple):
+class LayerOutputs(NamedTuple):
     """What leaves the scan beside its carry, for one layer or stacked for all."""
 
     aux: PyTree
@@ -81,7 +81,7 @@ class Stack:
 
         def layer(
             x: Stream, read: Read, gates: Sequence[Gate], options: GateOptions = self.options
-        ) -> tuple[Stream, _Outputs]:
+        ) -> tuple[Stream, LayerOutputs]:
             aux: list[PyTree] = []
             done: Changes | None = None
 
@@ -100,10 +100,10 @@ class Stack:
                 aux.append(own)
             assert done is not None
             stream = x if self.return_streams else None
-            return x, _Outputs(tuple(aux) if len(blocks) > 1 else aux[0], done, stream)
+            return x, LayerOutputs(tuple(aux) if len(blocks) > 1 else aux[0], done, stream)
 
         each = [gates[i :: len(blocks)] for i in range(len(blocks))]
-        scan = _Scan(layer, x, (state, per_layer), each, self.options)
+        scan = LayerScan(layer, x, (state, per_layer), each, self.options)
         y, (aux, changes, after_each) = scan.run(depth) if chosen is None else scan.only(chosen)
         out = [y, *[aux] * self.options.has_aux]
         if self.return_gates:
@@ -146,7 +146,7 @@ class Stack:
 
 
 @dataclasses.dataclass
-class _Scan:
+class LayerScan:
     """The ways to scan `layer(x, read, gates)`. Each returns the last stream and the outputs."""
 
     layer: scans.Step
@@ -155,7 +155,7 @@ class _Scan:
     gates: list[Gate]  # A stack of gates for each block of a layer.
     options: GateOptions
 
-    def run(self, depth: int) -> tuple[Stream, _Outputs]:
+    def run(self, depth: int) -> tuple[Stream, LayerOutputs]:
         gate = self.gates[0]
         if gate.kept is not None and gate.kept.ndim == 1 and not gate.settled:
             each = [own.kept for own in self.gates]
@@ -167,11 +167,11 @@ class _Scan:
                 return self._writing_only_kept(gate, gate.kept)
         return scans.scan_gates(self.layer, self.x, self.stacked, self.gates, depth)
 
-    def only(self, chosen: np.ndarray) -> tuple[Stream, _Outputs]:
+    def only(self, chosen: np.ndarray) -> tuple[Stream, LayerOutputs]:
         """Inference with some layers. Their state, such as a cache, is updated in place."""
         slots = Slots(chosen, int(chosen.sum()))
 
-        def step(carry: PyTree, read: Read, gates: Sequence[Gate]) -> tuple[PyTree, _Outputs]:
+        def step(carry: PyTree, read: Read, gates: Sequence[Gate]) -> tuple[PyTree, LayerOutputs]:
             x, (state, per_layer), slot = carry
             y, outputs = self.layer(x, lambda: read(source=(state, per_layer)), gates)
             layer, new = jnp.asarray(slots.layers, np.int32)[slot], outputs.changes.values
@@ -190,7 +190,7 @@ class _Scan:
         }
         return y, outputs._replace(changes=outputs.changes.holding(values))
 
-    def _fixed_depth(self, gate: Gate, kept: Array) -> tuple[Stream, _Outputs]:
+    def _fixed_depth(self, gate: Gate, kept: Array) -> tuple[Stream, LayerOutputs]:
         """A scan with a step for each layer that can be kept at once."""
         mean = mean_depth(np.array(gate.floors)) if gate.drawn else int(kept.sum())
         slots = Slots(kept := self._agreed(kept), math.ceil(mean))
@@ -207,7 +207,9 @@ class _Scan:
                 scan = functools.partial(gated_scan, slots.filled, odds=odds)
                 return self._in_slots(slots, kept, self.layer, _ON, scan)
 
-            def read_first(x: Stream, read: Read, gates: Sequence[Gate]) -> tuple[Stream, _Outputs]:
+            def read_first(
+                x: Stream, read: Read, gates: Sequence[Gate]
+            ) -> tuple[Stream, LayerOutputs]:
                 own = read()  # Inside a conditional, the whole stack would be saved in every step.
                 known = [dataclasses.replace(g, floors=odds[:1], drawn=True) for g in gates]
                 return self.layer(x, lambda: own, known)
@@ -221,7 +223,7 @@ class _Scan:
         layer: scans.Step,
         filled: Array | None,
         scan: scans.Step = lax.scan,
-    ) -> tuple[Stream, _Outputs]:
+    ) -> tuple[Stream, LayerOutputs]:
         def own(factor: float | Array) -> float | Array:
             return factor if isinstance(factor, float) or not factor.ndim else slots.gather(factor)
 
@@ -229,10 +231,10 @@ class _Scan:
         y, outputs = slots.scan(layer, self.x, self.stacked, gates, scan)
         return y, self._spread(outputs, kept, slots.spread)
 
-    def _writing_only_kept(self, gate: Gate, kept: Array) -> tuple[Stream, _Outputs]:
+    def _writing_only_kept(self, gate: Gate, kept: Array) -> tuple[Stream, LayerOutputs]:
         """Batch gates, with nothing written for a dropped layer."""
 
-        def step(x: Stream, own: PyTree) -> tuple[Stream, _Outputs]:
+        def step(x: Stream, own: PyTree) -> tuple[Stream, LayerOutputs]:
             factor = gate.factor if own[1] is None else own[1]
             return self.layer(x, lambda: own[0], [Gate(_ON, factor)])
 
@@ -243,7 +245,7 @@ class _Scan:
         y, outputs = gated_scan(kept, step, self.x, (self.stacked, factors), odds=gate.odds)
         return y, self._spread(outputs, kept, spread)
 
-    def _spread(self, outputs: _Outputs, kept: Array, spread: Read) -> _Outputs:
+    def _spread(self, outputs: LayerOutputs, kept: Array, spread: Read) -> LayerOutputs:
         """Fills in the layers that did not run: zeros, the old state, and the stream before."""
         aux, changes, stream = outputs
         old = by_path(self.stacked[0])
@@ -255,7 +257,7 @@ class _Scan:
                 self.x,
                 stream,
             )
-        return _Outputs(jax.tree.map(spread, aux), changes.holding(values), stream)
+        return LayerOutputs(jax.tree.map(spread, aux), changes.holding(values), stream)
 
     def _agreed(self, kept: Array) -> Array:
         mapped = mapped_axes(streams.leader(self.x), self.options.axis_name)

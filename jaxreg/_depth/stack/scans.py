@@ -63,20 +63,22 @@ def _spans(gates: Sequence[Gate], depth: int) -> list[slice]:
     return segments(np.transpose(sizes)) if sizes else [slice(0, depth)]
 
 
-def segments(sizes: np.ndarray) -> list[slice]:
+def segments(
+    sizes: np.ndarray, most: int = _MOST_SEGMENTS, least_saving: float = _LEAST_SAVING
+) -> list[slice]:
     """The few runs of layers that compute the fewest rows, if each run has one capacity.
 
     `sizes[layer, block]` is the number of rows that a block needs.
     """
     depth = len(sizes)
     # cost[n, stop] is the least for the layers before `stop` in `n` runs or fewer.
-    cost = np.full((_MOST_SEGMENTS + 1, depth + 1), np.inf)
+    cost = np.full((most + 1, depth + 1), np.inf)
     cost[:, 0], last_start = 0, np.zeros(cost.shape, int)
     for stop in range(1, depth + 1):
         widest = np.maximum.accumulate(sizes[:stop][::-1])[::-1].sum(1)
         options = cost[:-1, :stop] + widest * (stop - np.arange(stop))
         cost[1:, stop], last_start[1:, stop] = options.min(1), options.argmin(1)
-    count = int(np.argmin(cost[:, -1] + _LEAST_SAVING * cost[1, -1] * np.arange(len(cost))))
+    count = int(np.argmin(cost[:, -1] + least_saving * cost[1, -1] * np.arange(len(cost))))
     edges = [depth]
     for runs in range(count, 0, -1):
         edges.append(int(last_start[runs, edges[-1]]))

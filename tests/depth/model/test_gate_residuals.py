@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreg
-from jaxreg._depth.model.finder import masked_sums
+from jaxreg._depth.model.masks import masked_sums
 from jaxreg.analysis import find_residuals
 from tests.helpers import KEY, assert_close, needs_four_devices, normal
 
@@ -127,6 +127,69 @@ def each(fn):
     )
 
 
+def long_skip(x, w, g):
+    h = jnp.sin(x)
+    return x + f(h + on(g, 0, f(f(h, w), -w)), w)
+
+
+def adapted(h, w):
+    return h + h @ w[:, :1] @ w[:1]
+
+
+def attend(queries, keys, values, bias=0.0):
+    return jax.nn.softmax(queries @ keys.swapaxes(1, 2) + bias) @ values
+
+
+def cross_attention(x, w, g):
+    a, b = jnp.sin(x), jnp.cos(x)
+    a = a + on(g, 0, attend(a, b, b))
+    a = a + on(g, 1, f(a, w))
+    return a * (b + on(g, 2, attend(b, a, a)))
+
+
+def handed_on_in_a_scan(x, w, g):
+    """Each layer leaves its last sum to the next, as with a fused add and norm."""
+
+    def step(carry, own):
+        h, (w, g) = carry[0] + carry[1], own
+        h = h + on(g, 0, f(h, w))
+        return (h, on(g, 1, f(h, w.T))), None
+
+    g = g and [jnp.stack(g[i::2]) for i in range(2)]
+    h, last = lax.scan(step, (x, jnp.zeros_like(x)), (jnp.stack([w, -w]), g))[0]
+    return h + last
+
+
+def handed_on_by_checkpoints(x, w, g):
+    h, last = jax.checkpoint(lambda x: (x, on(g, 0, f(x, w))))(x)
+    h, last = jax.checkpoint(lambda h, last: (h := h + last, on(g, 1, f(h, -w))))(h, last)
+    return h + last
+
+
+def shared_keys(x, w, g):
+    keys = x @ w
+    x = x + on(g, 0, attend(x, keys, keys))
+    return x + on(g, 1, attend(x, keys, keys))
+
+
+def value_residual(x, w, g):
+    first = x @ w
+    x = x + on(g, 0, attend(x, x, first))
+    return x + on(g, 1, attend(x, x, 0.5 * first + 0.5 * (x @ w.T)))
+
+
+def shared_bias(x, w, g):
+    bias = x[:, :1] + w  # It has the size of the scores, and a gradient.
+    for i, own in enumerate((w, -w)):
+        x = x + on(g, 2 * i, attend(x @ own, x, x, bias)) + on(g, 2 * i + 1, f(x, own))
+    return x
+
+
+def learned_queries(x, w, g):
+    queries = jnp.broadcast_to(w, x.shape)
+    return queries + attend(queries, x, x)
+
+
 # name: (gates, block(x, w, g))
 BLOCKS = {
     "plain": (1, lambda x, w, g: x + on(g, 0, f(x, w))),
@@ -153,18 +216,33 @@ BLOCKS = {
     "reverse scan": (4, functools.partial(scanned, reverse=True)),
     "nested scans": (8, nested),
     "recurrent branch": (1, lambda x, w, g: x + on(g, 0, recurrent(x, w, None))),
-    "long skip": (1, lambda x, w, g: x + f(BLOCKS["plain"][1](f(x, w), w, g), w)),
+    "long skip": (1, long_skip),
+    "adapter in a block": (1, lambda x, w, g: x + on(g, 0, adapted(f(x, w), w))),
+    "DeepNorm": (1, lambda x, w, g: jax.nn.standardize(1.5 * x + on(g, 0, f(x, w)))),
+    "learned shortcut": (1, lambda x, w, g: w[0] * x + on(g, 0, f(x, w))),
+    "subtracted": (1, lambda x, w, g: x - on(g, 0, f(x, w))),
+    "added in place": (1, lambda x, w, g: x.at[:].add(on(g, 0, f(x, w)))),
+    "added to one token": (1, lambda x, w, g: x.at[:, :1].add(on(g, 0, f(x[:, :1], w)))),
+    "cross attention": (3, cross_attention),
+    "handed on in a scan": (4, handed_on_in_a_scan),
+    "handed on by checkpoints": (2, handed_on_by_checkpoints),
+    "shared keys": (2, shared_keys),
+    "value residual": (2, value_residual),
+    "shared bias": (4, shared_bias),
+    "cond in the branch": (1, lambda x, w, g: x + on(g, 0, lax.cond(w[0, 0] < 9, f, f, x, w))),
 }
 # name: (reason, block)
 NEAR_MISSES = {
     "projected": ("projected", lambda x, w, g: x @ w + f(x, w)),
     "pooled": ("projected", lambda x, w, g: pool(x) + f(x, w)),
-    "scaled": ("projected", lambda x, w, g: 0.5 * x + f(x, w)),
+    "gated shortcut": ("projected", lambda x, w, g: jnp.tanh(x) * x + f(x, w)),
+    "straight through": ("no gradient", lambda x, w, g: x + lax.stop_gradient(f(x, w) - x)),
+    "backwards": ("subtracted from the branch", lambda x, w, g: f(x, w) - x),
+    "learned queries": ("does not depend on x", learned_queries),
     "rounded": ("projected", lambda x, w, g: x.astype(int).astype(float) + f(x, w)),
     "no work": ("no matmul", lambda x, w, g: x + jnp.sin(x)),
     "LoRA": ("projected", lambda x, w, g: x @ w + x @ w[:, :1] @ w[:1]),
-    "adapter": ("low-rank", lambda x, w, g: x + 0.5 * (x @ w[:, :1] @ w[:1])),
-    "recurrence": ("scan over the data", recurrent),
+    "recurrence": ("scan over time", recurrent),
     "cond": ("inside cond", lambda x, w, g: lax.cond(w[0, 0] < 9, lambda: x + f(x, w), lambda: x)),
     "custom derivative": ("inside custom_jvp", lambda x, w, g: opaque(x, w)),
 }
@@ -189,6 +267,7 @@ def check(names, gates, rate, **options):
     assert len(find_residuals(model, X, W)) == count
     scale = 0 if options.get("scaling") == "none" else rate
     g = None if gates.all() and not scale else list(factors(gates, scale))
+    options |= {"where": lambda found: True}  # The blocks share their weights.
     run = functools.partial(gated, model, gates=gates, rate=rate, **options)
     assert_same_with_gradients(run, functools.partial(model, g=g))
 
@@ -259,7 +338,7 @@ def test_a_key_draws_the_gates_of_scan_layers_whether_the_model_is_scanned_or_no
 
 @pytest.mark.parametrize("rate", [0.5, jaxreg.staged(0.55), [0.5, 0.5]], ids=str)
 @pytest.mark.parametrize("model", [stack, unrolled])
-def test_a_subset_computes_fewer_rows_with_no_conditional_and_two_traces(model, rate):
+def test_a_subset_computes_fewer_rows_with_no_conditional_and_one_trace(model, rate):
     calls = []
 
     def counted(x):
@@ -268,7 +347,7 @@ def test_a_subset_computes_fewer_rows_with_no_conditional_and_two_traces(model, 
 
     program = str(jax.make_jaxpr(lambda x: gated(counted, x, rate=rate, mode="subset"))(X))
     assert set(re.findall(r"f32\[(\d+),4,4\] = tanh", program)) == {"2"}
-    assert " cond[" not in program and calls == [4, 8]
+    assert " cond[" not in program and calls == [4]
 
 
 def test_a_scanned_model_does_not_grow_with_depth():
@@ -367,7 +446,8 @@ def test_a_dropped_branch_keeps_its_state(form, mode):
     _, new = jax.jit(lambda gates: run(gates=gates, state=state))(jnp.array(gates))
     if form == "scan":
         new = [jax.tree.map(lambda leaf, i=i: leaf[i], new) for i in range(2)]
-    assert_close(new, [old, normed(X[rows], W, old)[1]])
+    # The flag is no statistic of the branch, and the branch reads it, so it moves on.
+    assert_close(new, [old | {"is_new": False}, normed(X[rows], W, old)[1]])
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.checkpoint])
@@ -404,6 +484,11 @@ def floored(x, rate=0.2):
     return x * jnp.floor(1 - rate + random.uniform(KEY, (4, 1, 1))) / (1 - rate)
 
 
+def drawn_outside_a_scan(x):
+    masks = random.bernoulli(KEY, 0.8, (1, 4, 1, 1))
+    return lax.scan(lambda x, own: (x + own[0] * f(x, own[1]), None), x, (masks, W[None]))[0]
+
+
 MASKS = {
     "where": lambda x: x + drop_path(f(x)),
     "floor": lambda x: x + floored(f(x)),
@@ -415,6 +500,20 @@ MASKS = {
     "cond under vmap": lambda x: jax.vmap(
         lambda x, key: lax.cond(random.bernoulli(key), lambda y: x + y, lambda _: x, f(x))
     )(x, random.split(KEY, 4)),
+    "drawn outside a scan": drawn_outside_a_scan,
+    "drawn outside a checkpoint": lambda x: jax.checkpoint(lambda x, m: x + m * f(x))(
+        x, random.bernoulli(KEY, 0.8, (4, 1, 1))
+    ),
+    "for all layers": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (3, 4))[1, :, None, None],
+    "negated": lambda x: x + f(x) * ~random.bernoulli(KEY, 0.2, (4, 1, 1)),
+    "randint": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 0, 2),
+    "permutation": lambda x: x + f(x) * (random.permutation(KEY, 4) < 3)[:, None, None],
+    "inside the branch": lambda x: x + drop_path(f(x)) @ W,
+    "jaxreg's dropout": lambda x: (
+        x + jaxreg.dropout(KEY, f(x), rate=0.2, broadcast_dims=(1, 2), deterministic=False)
+    ),
+    "by cond": lambda x: x + lax.cond(random.bernoulli(KEY), f, jnp.zeros_like, x),
+    "by a subset": lambda x: x.at[(i := random.permutation(KEY, 4)[:2])].add(f(x[i])),
     "of the sum": lambda x: jnp.where(random.bernoulli(KEY, 0.8, (4, 1, 1)), x + f(x), x),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
@@ -422,6 +521,7 @@ MASKS = {
 }
 NOT_MASKS = {
     "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
+    "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
     "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
     "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
     "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),
@@ -436,20 +536,12 @@ def test_a_models_own_drop_path_is_refused(name):
     model = (MASKS | NOT_MASKS)[name]
     (found,) = find_residuals(model, X)
     lines = masked_sums(jax.make_jaxpr(jax.value_and_grad(lambda x: model(x).sum()))(X))
-    assert bool(found.problem) == (name in MASKS) and lines == [found.source] * (name in MASKS)
+    assert bool(found.problem) == (name in MASKS)
+    if name not in ("by cond", "by a subset"):  # Those really skip.
+        assert lines == [found.source] * (name in MASKS)
     if name in MASKS:
         with pytest.raises(ValueError, match=f"{HERE}.*random mask.*rate to 0"):
             gated(model, X)
-
-
-def escaping(x):
-    h = f(x)
-    return x + f(h), h
-
-
-def late_state(x, state):
-    y = x + (h := f(x))
-    return y, (h * y).mean()
 
 
 def pooled_over_rows(x):
@@ -457,19 +549,19 @@ def pooled_over_rows(x):
     return x * (h + f(h))
 
 
+def unpadded(x):
+    tokens = x.reshape(-1, 4)
+    real = tokens[jnp.nonzero(tokens[:, 0] > 0, size=2 * len(x))[0]]
+    return real + f(real)
+
+
 ERRORS = {
-    "escapes its branch": (escaping, {}),
-    "escapes.*state=": (late_state, {"state": 0.0}),
-    "fails on 8 rows": (lambda x: x + f(x * X), {"mode": "subset"}),
-    "more than sizes": (lambda x: x + sum(f(row) for row in x), {"mode": "row"}),
-    "no axis that holds each example": (pooled_over_rows, {"mode": "row"}),
-    "mixes the examples": (
-        lambda x: (h := x[:, 0, :1] - x[:, 0, 0]).sum() * (x + f(x) * h.sum(1)[:, None, None]),
-        {"mode": "subset", "rate": 0.5},
-    ),
-    "length of the scan": (lambda x: stack(x, jnp.ones((len(x), 4, 4))), {"mode": "row"}),
+    "no axis that provably holds each example": (pooled_over_rows, {"mode": "row"}),
+    r"shape \(8, 4\), has no axis": (unpadded, {"mode": "row"}),
+    "changes the shape of state": (lambda x, state: (x + (h := f(x)), h), {"state": 0.0}),
     "a gate of jaxreg's already": (lambda x: gated(lambda x: x + f(x), x, mode="row"), {}),
     "chooses no residual": (lambda x: x + f(x), {"where": lambda found: False}),
+    "group=2 does not divide": (lambda x: x + f(x), {"group": 2}),
 }
 
 
@@ -482,17 +574,11 @@ def test_what_cannot_be_done_is_an_error_with_a_line(message):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"rate": [0.1, 0.2]}, {"rate": 2}, {"where": [0]}, {"mode": "fixed-depth"}]
+    "bad", [{"rate": [0.1, 0.2]}, {"rate": 2}, {"where": [0]}, {"mode": "layers"}, {"group": 0}]
 )
 def test_a_bad_argument_is_named(bad):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(bad))}"):
         gated(stack, X, W[None], **bad)
-
-
-def test_what_is_not_returned_does_not_escape_and_where_leaves_out_what_does():
-    assert not find_residuals(lambda x: escaping(x)[0], X)[0].problem
-    got = gated(lambda x: escaping(x + f(x)), X, gates=[False], where=lambda r: not r.problem)
-    assert_close(got, escaping(X))
 
 
 def test_the_table():
@@ -504,7 +590,8 @@ def test_the_table():
     found = find_residuals(model, jax.ShapeDtypeStruct((2, 4), jnp.float32))
     assert [(r.index, r.steps, r.share) for r in found] == [(0, (0,), 0.25), (1, (1,), 0.25)]
     pattern = (
-        rf"(?s)1 +25.0% +2x4 +\S*{HERE}[^\n]*encoder \(step 1\)\nPassed over:\n- 1 at \S*{HERE}"
+        rf"(?s)1 +25.0% +2x4 +apart +\S*{HERE}[^\n]*encoder \(step 1\)\n"
+        rf"The scan at \S*{HERE}[^\n]* can run at fixed depth.\nPassed over:\n- 1 at \S*{HERE}"
     )
     assert re.search(pattern, str(found))
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxreg
-from jaxreg._depth.model.graph import Graph
+from jaxreg._depth.model.graph import Program
 from jaxreg.analysis import find_residuals
 from tests.helpers import KEY, assert_close, normal
 
@@ -91,7 +91,8 @@ def test_the_gates_are_found_and_their_work_is_skipped(name):
         options = {"mode": "subset", "schedule": "uniform", "deterministic": False}
         return jaxreg.gate_residuals(KEY, forward, x, state=state, rate=0.4, **options)
 
-    before, after = (Graph(jax.make_jaxpr(fn)(x, state)).total_work for fn in (forward, gated))
+    programs = (Program(jax.make_jaxpr(fn)(x, state)) for fn in (forward, gated))
+    before, after = (program.flops(program.graph.nodes) for program in programs)
     assert after / before == pytest.approx(1 - 0.4 * sum(entry.share for entry in found))
 
 

@@ -1,0 +1,292 @@
+"""Proves where the examples are in each value, and which nodes treat them apart.
+
+The examples lie along the first axis of `x`. From there they are followed through the graph, with
+the rule that `_jax/jaxpr.py` has for each primitive. A node treats them apart if all its operands
+that hold examples have them on one link: then each example of its result reads only the same
+example of those operands. Any other node that reads examples *mixes* them, and so does one that
+has no rule. Nothing is taken to hold examples because of its length.
+
+A value that holds none, such as `arange(batch)`, may still meet them along a link. The node then
+*wants* it by rows too, and it must be gathered with them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, formula_of
+from jaxreg._depth.model.steps import Frame, Step, run
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import is_traced
+
+
+class Layout(NamedTuple):
+    """The examples take turns along `axis`, with `run` entries each, as a Swin's windows do."""
+
+    axis: int
+    run: int
+
+    def to_rows(self, value: jax.Array, rows: int) -> jax.Array:
+        """`value`, with one entry for each example on its first axis."""
+        if self == WHOLE:
+            return value[None]
+        value = jnp.moveaxis(value, self.axis, 0)
+        if len(value) == rows:
+            return value
+        return value.reshape(-1, rows, self.run, *value.shape[1:]).swapaxes(0, 1)
+
+    def from_rows(self, value: jax.Array, ndim: int) -> jax.Array:
+        if self == WHOLE:
+            return value[0]
+        if value.ndim > ndim:
+            value = value.swapaxes(0, 1).reshape(-1, *value.shape[3:])
+        return jnp.moveaxis(value, 0, self.axis)
+
+    def shrunk(self, shape: ops.Shape, rows: int, fewer: int) -> ops.Shape:
+        return *shape[: self.axis], shape[self.axis] // rows * fewer, *shape[self.axis + 1 :]
+
+
+WHOLE = Layout(axis=-1, run=1)  # The batch is one example, and all of the array belongs to it.
+Layouts = Sequence[Layout | None]
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    """What was proved of one program, for a batch of `rows`.
+
+    Attributes:
+      strides: For each value that holds examples, how many of its entries, counted in row-major
+        order, lie between one example and the next. A reshape does not change that.
+      wants: For each node that treats the examples apart, the layout of each operand on its link.
+      mixing: The other nodes that read examples.
+      formulas: The same proof for the definition of each of jaxreg's own primitives.
+    """
+
+    program: Program
+    rows: int
+    strides: dict[Value, int] = dataclasses.field(default_factory=dict)
+    wants: dict[Node, Layouts] = dataclasses.field(default_factory=dict)
+    mixing: set[Node] = dataclasses.field(default_factory=set)
+    formulas: dict[Node, "Batch"] = dataclasses.field(default_factory=dict)
+
+    def layout(self, value: Value) -> Layout | None:
+        """None if it holds no examples, or has them spread over several axes."""
+        if self.rows == 1:
+            return WHOLE
+        shape, stride = self.program.shape(value), self.strides.get(value)
+        for axis in range(len(shape)) if stride else ():
+            run, rest = divmod(stride or 0, math.prod(shape[axis + 1 :]))
+            if run and not rest and shape[axis] % (run * self.rows) == 0:
+                return Layout(axis, run)
+        return None
+
+    def layouts(self, values: Sequence[Value]) -> list[Layout | None]:
+        return list(map(self.layout, values))
+
+    def wanted(self, value: Value, depth: int = 8) -> Layout | None:
+        """Its layout, or the one in which the nodes that read it want it, directly or nearly so."""
+        if value in self.strides or not depth:
+            return self.layout(value)
+        found = set()
+        for user in self.program.users[value]:
+            place = user.ins.index(value)
+            if user in self.wants:
+                found.add(self.wants[user][place])
+            elif len(user.outs) == 1 and (later := self.wanted(user.outs[0], depth - 1)):
+                links = [link for link in self.program.links(user) if link.outs[0] == later.axis]
+                axis = links[0].ins[place] if links else None
+                found.add(None if axis is None else Layout(axis, later.run))
+        return found.pop() if len(found) == 1 else None
+
+
+def follow_batch(
+    program: Program, rows: int, inputs: Layouts, summable: Collection[Value] = ()
+) -> Batch:
+    """`inputs` are the layouts of the first inputs.
+
+    A sum over the examples counts as apart if it has a `summable` operand. That is for a backward
+    pass, where a dropped example adds zero.
+    """
+    follower = _Follower(Batch(program, rows), summable)
+    if rows > 1:
+        follower.graph(program.graph, [*inputs, *[None] * len(program.graph.inputs)])
+    return follower.batch
+
+
+class _Follower:
+    def __init__(self, batch: Batch, summable: Collection[Value]) -> None:
+        self.batch, self.program, self.summable = batch, batch.program, summable
+
+    def graph(self, graph: Graph, inputs: Layouts) -> list[Layout | None]:
+        """The layouts of the outputs. A loop's body is followed again, so old findings go."""
+        self._place(graph.inputs, inputs)
+        for node in graph.nodes:
+            self._forget(node)
+            if any(value in self.batch.strides for value in node.ins):
+                wants = self._node(node)
+                if wants is None or node.name in ops.COLLECTIVES:
+                    self.batch.mixing.add(node)
+                else:
+                    self.batch.wants[node] = wants
+        return self.batch.layouts(graph.outputs)
+
+    def _forget(self, node: Node) -> None:
+        self.batch.wants.pop(node, None)
+        self.batch.mixing.discard(node)
+        self._place(node.outs, [None] * len(node.outs))
+        for body in node.bodies:
+            self.graph(body, [None] * len(body.inputs))
+
+    def _place(self, values: Sequence[Value], layouts: Layouts) -> None:
+        for value, layout in zip(values, layouts, strict=False):
+            self.batch.strides.pop(value, None)
+            if layout and self.program.size(value):
+                inner = math.prod(self.program.shape(value)[layout.axis + 1 :])
+                self.batch.strides[value] = layout.run * inner
+
+    def _node(self, node: Node) -> Layouts | None:
+        """Places the results. Returns what the node wants, or None if it mixes."""
+        batch, given = self.batch, self.batch.layouts(node.ins)
+        if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
+            batch.strides[node.outs[0]] = batch.strides[node.ins[0]]
+            return given if given[0] and batch.layout(node.outs[0]) else None
+        if node.name in ops.RELABELS or node.name == HAND_ON:
+            pairs = zip(node.outs, node.ins, strict=True)
+            batch.strides |= {out: batch.strides[v] for out, v in pairs if v in batch.strides}
+            wants: Layouts | None = given
+        elif node.name in (ops.SCAN, ops.WHILE):
+            wants = self._loop(node, given)
+        elif node.bodies:
+            wants = self._call(node, given)
+        elif node.name in ops.formulas:
+            inner = follow_batch(Program(formula_of(node.eqn)), batch.rows, given)
+            batch.formulas[node] = inner
+            self._place(node.outs, inner.layouts(inner.program.graph.outputs))
+            wants = None if inner.mixing else given
+        else:
+            wants = self._linked(node, given)
+        is_spread = any(
+            v in batch.strides and not own for v, own in zip(node.ins, given, strict=True)
+        )
+        return None if is_spread else wants
+
+    def _linked(self, node: Node, given: Layouts) -> Layouts | None:
+        held = {i: layout for i, layout in enumerate(given) if layout}
+        links = self.program.links(node)
+        taken = {
+            i: (link, layout.run)
+            for i, layout in held.items()
+            for link in links
+            if link.ins[i] == layout.axis
+        }
+        if len(set(taken.values())) == 1:
+            ((link, run),) = set(taken.values())
+            self._place(node.outs, [Layout(axis, run) for axis in link.outs])
+            if len(taken) == len(held):
+                return [None if axis is None else Layout(axis, run) for axis in link.ins]
+        elif node.name in ops.UPDATES:
+            self._place(node.outs, given[:1])
+        elif node.name == ops.GATHER and not taken and given[0]:
+            self._place(node.outs, [self._picked_in_order(node, given[0], links)])
+        runs = {layout.run for layout in held.values()}
+        if len(runs) == 1 and any(value in self.summable for value in node.ins):
+            for axes in ops.summed_axes(node.name, node.params):
+                if all(axes[i] == layout.axis for i, layout in held.items()):
+                    return [Layout(axis, *runs) for axis in axes]
+        return None
+
+    def _picked_in_order(self, node: Node, layout: Layout, links: list[ops.Link]) -> Layout | None:
+        """Where `h[arange(batch), i]` has its examples: on the axis along which it counts."""
+        columns, index = list(ops.axes_looked_up(node.params)), node.ins[1]
+        if layout.axis not in columns or layout.run > 1:
+            return None
+        column = columns.index(layout.axis)
+        joined = self.program.made_by(index, ops.CONCATENATE)
+        if joined and len(joined.ins) == len(columns):
+            index, column = joined.ins[column], 0
+        numbers = _constant(self.program, index)
+        for link in links if numbers is not None else ():
+            if numbers is not None and link.ins[1] is not None:
+                along = np.moveaxis(numbers[..., column], link.ins[1], -1)
+                if along.shape[-1] == self.batch.rows and (along == range(self.batch.rows)).all():
+                    return Layout(link.outs[0], 1)
+        return None
+
+    def _call(self, node: Node, given: Layouts) -> Layouts | None:
+        """A conditional, or a call such as a custom derivative, whose body takes its operands."""
+        first = int(node.name == ops.COND)
+        shapes = list(map(self.program.shape, (*node.ins[first:], *node.outs)))
+        if any(
+            list(map(self.program.shape, (*body.inputs, *body.outputs))) != shapes
+            for body in node.bodies
+        ):
+            return None
+        each = [self.graph(body, given[first:]) for body in node.bodies]
+        if node.name in (ops.CUSTOM_JVP, ops.CUSTOM_VJP):
+            # Nothing can be gathered inside a custom derivative, so it is gathered on the way in.
+            wanted = list(map(self.batch.wanted, node.bodies[0].inputs))
+            if wanted != given:
+                given, each = wanted, [self.graph(node.bodies[0], wanted)]
+        options = [set(filter(None, layouts)) for layouts in zip(*each, strict=True)]
+        self._place(node.outs, [min(own) if len(own) == 1 else None for own in options])
+        is_known = node.name in (ops.COND, ops.CUSTOM_JVP, ops.CUSTOM_VJP)
+        agree = all(len(own) <= 1 for own in options)
+        return given if is_known and agree and not self._mixes_inside(node) else None
+
+    def _loop(self, node: Node, given: Layouts) -> Layouts | None:
+        """A carry holds examples if it comes to in any step, and then keeps them where they are."""
+        body = node.bodies[-1]
+        if node.name == ops.SCAN:
+            shared, carry, stacks = node.scan.operands(given)
+        else:
+            start = len(given) - len(node.outs)
+            shared = list(given[len(given) - len(body.inputs) : start])
+            carry, stacks = list(given[start:]), []
+        is_over_examples = any(layout and layout.axis == 0 for layout in stacks)
+        slices = [_moved(layout, -1) if layout and layout.axis else None for layout in stacks]
+        lost: set[int] = set()
+        while True:
+            outs = self.graph(body, [*shared, *carry, *slices])
+            lost |= {i for i, layout in enumerate(carry) if layout and layout != outs[i]}
+            after = [None if i in lost else outs[i] for i in range(len(carry))]
+            if after == carry:
+                break
+            carry = after
+        ys = [layout and _moved(layout, 1) for layout in outs[len(carry) :]]
+        if is_over_examples:  # With no carry, as in lax.map, each step makes one example's result.
+            is_map = not (carry or any(shared) or any(slices) or len(set(stacks) - {None}) > 1)
+            ys = [min(filter(None, stacks)) if is_map else None] * len(ys)
+        self._place(node.outs, [*carry, *ys])
+        if node.name == ops.WHILE or is_over_examples or lost or self._mixes_inside(node):
+            return None
+        return [*shared, *carry, *stacks]
+
+    def _mixes_inside(self, node: Node) -> bool:
+        return any(not self.batch.mixing.isdisjoint(body.nodes) for body in node.bodies)
+
+
+def _moved(layout: Layout, by: int) -> Layout:
+    return Layout(layout.axis + by, layout.run)
+
+
+def _constant(program: Program, value: Value) -> np.ndarray | None:
+    """The value, if it is made from constants alone."""
+    values, known = program.upstream([value]), _concrete(program.known)
+    if not all(v in known or v in program.maker for v in values):
+        return None
+    nodes = dict.fromkeys(program.maker[v] for v in sorted(values) if v not in known)
+    if any(node.bodies or node.has_effects for node in nodes):
+        return None
+    with jax.ensure_compile_time_eval():
+        steps = [dataclasses.replace(Step.of(node), checkpoints=()) for node in nodes]
+        (array,) = run(steps, Frame(known), [value])
+    return None if is_traced(array) else np.asarray(array)
+
+
+def _concrete(known: Mapping[Value, jax.Array]) -> dict[Value, jax.Array]:
+    return {value: array for value, array in known.items() if not is_traced(array)}

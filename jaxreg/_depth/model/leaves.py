@@ -1,0 +1,211 @@
+"""Decides what a dropped branch leaves as it was, among the leaves of the state.
+
+A branch's *activations* are the values that depend on `x` and that only it needs for the model's
+result. A leaf stays if it is computed from those of a dropped branch, or if it serves only to
+compute such leaves, as the count behind a running mean does. Every other leaf moves on.
+
+A leaf that comes from several branches is taken apart where that is exact: through a stack or a
+transposition, into the steps of a scan, and along a chain of additions or updates in place. Each
+part then follows its own branch. What cannot be taken apart stays if any of them is dropped.
+"""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value
+from jaxreg._depth.model.sums import Sum, Sums
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+_NONE: frozenset[Sum] = frozenset()
+
+
+class Old(NamedTuple):
+    """Where a frame holds the part of the old state that `value` replaces."""
+
+    value: Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    """The value stands if all the `sums` ran. Otherwise `old` does, or zeros if that is None."""
+
+    sums: frozenset[Sum]
+    old: Hashable | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaves:
+    """What the gates do to the state, in all graphs.
+
+    Attributes:
+      sources: The sums from whose activations each value is computed, within its own graph.
+      writes: The values that gates may replace by old ones.
+      undone: Nodes that only rearrange, each with the old value of its result. Run backwards, they
+        give the `Old` of each operand.
+      sliced: Results of scans, each with its old value. A step gets its slice as an `Old`.
+    """
+
+    sources: Mapping[Value, frozenset[Sum]]
+    writes: dict[Value, Write] = dataclasses.field(default_factory=dict)
+    undone: dict[Node, Hashable] = dataclasses.field(default_factory=dict)
+    sliced: dict[Value, Hashable] = dataclasses.field(default_factory=dict)
+
+
+def follow_leaves(
+    trace: Trace, sums: Sums, owner: Mapping[Node, Sum], together: Sequence[frozenset[Sum]]
+) -> Leaves:
+    """`owner` has the nodes that one branch alone needs. Sums that are `together` share a gate."""
+    program, sources = trace.program, dict[Value, frozenset[Sum]]()
+    _add_sources(trace, sums, trace.graph, owner, sources)
+    leaves = Leaves(sources)
+    staying = {leaf.new for leaf in trace.leaves if sources[leaf.new]}
+    moving = {leaf.new for leaf in trace.leaves} - staying
+    for leaf in trace.leaves if staying else ():
+        served: Collection[Value] = ()
+        if leaf.new in moving:
+            if leaf.old is None or leaf.old in trace.main:
+                continue
+            served = program.downstream([leaf.old])
+            if staying.isdisjoint(served) or any(v in served for v in moving - {leaf.new}):
+                continue
+        if leaf.old is not None and program.shape(leaf.old) != program.shape(leaf.new):
+            raise ValueError(
+                f"The branch at {program.maker[leaf.new].source} changes the shape of state "
+                f"{leaf.path} from {program.shape(leaf.old)} to {program.shape(leaf.new)}, so a "
+                "dropped branch could not keep it. Return state of the shape that came in, or "
+                "return this value with the result."
+            )
+        _Splitter(trace, sums, together, leaves, served).split(trace.graph, leaf.new, leaf.old)
+    return leaves
+
+
+def _add_sources(
+    trace: Trace,
+    sums: Sums,
+    graph: Graph,
+    owner: Mapping[Node, Sum],
+    sources: dict[Value, frozenset[Sum]],
+) -> None:
+    scans = {item for item in sums.items.get(graph, ()) if isinstance(item, Node)}
+    for node in graph.nodes:
+        own = _NONE.union(*(sources.get(value, _NONE) for value in node.ins))
+        if node in scans:
+            _add_sources(trace, sums, node.bodies[0], owner, sources)
+            for out, inner in zip(node.outs, node.bodies[0].outputs, strict=True):
+                before = _before_scan(trace, node, out, sources)
+                sources[out] = _NONE if out in trace.main else sources[inner] | before
+            continue
+        if trace.is_main(node):
+            own = frozenset([owner[node]]) if node in owner and trace.reads_x(node) else _NONE
+        sources.update(dict.fromkeys(node.outs, own))
+
+
+def _before_scan(
+    trace: Trace, scan: Node, out: Value, sources: Mapping[Value, frozenset[Sum]]
+) -> frozenset[Sum]:
+    """The sums outside a scan whose activations reach one of its results."""
+    sourced = [value for value in scan.ins if sources.get(value)]
+    behind = trace.program.upstream([out], stop=set(scan.ins)) if sourced else ()
+    return _NONE.union(*(sources[value] for value in sourced if value in behind))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Splitter:
+    """Takes one leaf apart. If it stays only for the sake of others, those are `served`."""
+
+    trace: Trace
+    sums: Sums
+    together: Sequence[frozenset[Sum]]
+    leaves: Leaves
+    served: Collection[Value]
+
+    def split(self, graph: Graph, value: Value, old: Hashable | None) -> None:
+        sums, node = self._sums(graph, value), self.trace.program.maker.get(value)
+        if not sums or node is None:
+            return
+        items = self.sums.items[graph]
+        if sums.isdisjoint(items) or not any(sums <= run for run in self.together):
+            if node in items and self._into_scan(graph, node, value, old):
+                return
+            if self._through_move(graph, node, old):
+                return
+            earlier = self._earlier_version(node, old)
+            if earlier is not None:
+                self.split(graph, earlier, old)
+                rest = (self._sums(graph, v) for v in node.ins if v != earlier)
+                sums, old = _NONE.union(*rest), earlier
+        if sums:
+            self.leaves.writes[value] = Write(sums, old)
+
+    def _sums(self, graph: Graph, value: Value) -> frozenset[Sum]:
+        sources = self.leaves.sources
+        if not self.served or value not in self.served:
+            return sources.get(value, _NONE)
+        served = (v for node in graph.nodes for v in node.outs if v in self.served)
+        return _NONE.union(*map(sources.__getitem__, served))
+
+    def _is_own(self, value: Value, node: Node) -> bool:
+        """Whether a gate may replace `value`, since outside its branch only `node` reads it."""
+        users = self.trace.program.users[value]
+        return [user for user in users if not self.trace.is_main(user)] == [node]
+
+    def _into_scan(self, graph: Graph, scan: Node, value: Value, old: Hashable | None) -> bool:
+        (body,), place = scan.bodies, scan.outs.index(value)
+        inner = body.outputs[place]
+        if place < scan.scan.carried:  # A dropped step hands on what it was given.
+            carried = scan.scan.shared + place
+            self.split(graph, scan.ins[carried], old)
+            self.split(body, inner, body.inputs[carried])
+        elif _before_scan(self.trace, scan, value, self.leaves.sources):
+            return False
+        elif isinstance(old, Value) and old in scan.scan.operands(scan.ins)[2]:
+            self.split(body, inner, body.inputs[len(scan.ins) - 1 - scan.ins[::-1].index(old)])
+        else:
+            if old is not None:
+                self.leaves.sliced[value] = old
+            self.split(body, inner, None if old is None else Old(inner))
+        return True
+
+    def _through_move(self, graph: Graph, node: Node, old: Hashable | None) -> bool:
+        is_same = len(node.ins) == 1 and self.trace.program.holder(node.outs[0]) is not None
+        is_move = is_same and (
+            node.name == ops.TRANSPOSE or ops.keeps_order(node.name, node.params)
+        )
+        if not (is_move or node.name in (ops.CONCATENATE, ops.STACK)):
+            return False
+        if not all(self._is_own(value, node) for value in node.ins if self._sums(graph, value)):
+            return False
+        if node.name == HAND_ON or node.name in ops.RELABELS:
+            self.split(graph, node.ins[0], old)
+            return True
+        if old is not None:
+            self.leaves.undone[node] = old
+        for value in node.ins:
+            self.split(graph, value, None if old is None else Old(value))
+        return True
+
+    def _earlier_version(self, node: Node, old: Hashable | None) -> Value | None:
+        """The operand that the node adds to or updates, if such steps alone lead back to `old`."""
+        program = self.trace.program
+        if node.name != ops.ADD and node.name not in ops.UPDATES:
+            return None
+        for value in node.ins if node.name == ops.ADD else node.ins[:1]:
+            if program.shape(value) != program.shape(node.outs[0]):
+                continue
+            if self._is_start(value, old):
+                return value
+            maker = program.maker.get(value)
+            is_own = value not in self.trace.main and self._is_own(value, node)
+            if maker and is_own and self._earlier_version(maker, old) is not None:
+                return value
+        return None
+
+    def _is_start(self, value: Value, old: Hashable | None) -> bool:
+        """With no old value, a total starts from anything that comes from one branch at most."""
+        if old is None:
+            return value not in self.trace.main and len(self.leaves.sources.get(value, _NONE)) <= 1
+        while value != old and (node := self.trace.program.made_by(value, ops.CONVERT)):
+            value = node.ins[0]
+        return value == old

@@ -1,0 +1,256 @@
+"""Finds the branches that the model already keeps or drops whole, by a random draw of its own.
+
+A gate on such a branch would drop its rows twice. How the draw is made does not matter. A *choice*
+is any value that comes from random bits through a comparison, a rounding, a sort or the like. It
+drops a branch whole if it scales or selects all that passes from the origin to the sum, and varies
+along no axis but the batch. It is harmless only if bounds on its value show that it always keeps,
+as those of a DropPath at rate 0 do.
+"""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.sums import Sum, Sums, between, find_sums, needed_alone, root
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.marks import read_marks
+from jaxreg._jax.tracing import is_traced
+
+Bounds = tuple[float, float]
+_UNBOUNDED: Bounds = -math.inf, math.inf
+_CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDS, ops.REMAINDER, ops.AND}
+
+
+def own_masks(trace: Trace, sums: Sums, batch_axis: Callable[[Value], int]) -> dict[Sum, Node]:
+    """For each sum whose branch the model drops by itself, the node that does so."""
+    draws = _Draws(trace, batch_axis)
+    masks: dict[Sum, Node] = {}
+    for graph, items in sums.items.items() if draws.choices else ():
+        # A mask on a whole layer, as in LayerDrop, drops every branch in it.
+        layers = dict(_masked_layers(trace, graph, draws))
+        for item in items:
+            if isinstance(item, Sum):
+                mask = layers.get(item.node) or _mask_in_branch(trace, item, draws)
+            else:
+                mask = layers.get(item)
+            if mask:
+                masks |= dict.fromkeys(sums.within(item), mask)
+    return masks
+
+
+def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
+    """The lines of the residual sums whose branches a program computes and then masks."""
+    program = Program(jaxpr)
+    inputs, everything = program.graph.inputs, frozenset(range(len(program.types)))
+    trace = Trace(program, inputs, frozenset(program.downstream(inputs)), everything)
+    masked = own_masks(trace, find_sums(trace, ()), lambda _: 0)
+    # The engine's own masks are gates already, and `skip_report` has other advice for them.
+    lines = (found.line for found in masked if not read_marks(found.line.path))
+    return list(dict.fromkeys(line.source for line in lines))
+
+
+def _mask_in_branch(trace: Trace, found: Sum, draws: "_Draws") -> Node | None:
+    if found.node.name == ops.SCATTER_ADD and draws.picks_examples(found.node):
+        return found.node
+    reached = {value for node in found.path for value in node.outs}
+    value = found.branch
+    while value in reached:  # Backwards, for as long as there is only one way to go.
+        node = trace.program.maker[value]
+        ways = {v for v in node.ins if v in reached or v == found.origin} - draws.drawn
+        if len(ways) != 1:
+            return None
+        if draws.drops(node):
+            return node
+        (value,) = ways
+    return None
+
+
+def _masked_layers(trace: Trace, graph: Graph, draws: "_Draws") -> Iterator[tuple[Node, Node]]:
+    """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`."""
+    for node in filter(draws.drops, graph.nodes):
+        for position, value in enumerate(node.ins):
+            if value in trace.from_x and value not in draws.drawn:
+                others = [v for v in node.ins if v != value] if node.name == ops.SELECT else []
+                others += _added_to(trace, node.outs[0])
+                origins = {root(trace, v) for v in others if v in trace.from_x} - draws.drawn
+                layer = {own for origin in origins for own in between(trace, origin, value)}
+                alone = needed_alone(trace, graph, node, position) if layer else ()
+                yield from ((own, node) for own in alone if own in layer)
+
+
+def _added_to(trace: Trace, value: Value) -> Iterator[Value]:
+    for user in trace.program.users[value]:
+        if user.name == ops.ADD:
+            yield from (other for other in user.ins if other != value)
+        elif user.outs and root(trace, user.outs[0]) == root(trace, value):
+            yield from _added_to(trace, user.outs[0])
+
+
+class _Draws:
+    """What is `drawn` from random bits, and which of those values are `choices`."""
+
+    def __init__(self, trace: Trace, batch_axis: Callable[[Value], int]) -> None:
+        self._trace, self._batch_axis = trace, batch_axis
+        program = self._program = trace.program
+        self._bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
+        self.drawn: set[Value] = set(self._bits)
+        self.choices: set[Value] = set()
+        for value in sorted(program.downstream(self._bits) - self._bits):
+            self._classify(value)
+
+    def _classify(self, value: Value) -> None:
+        program, node = self._program, self._program.maker.get(value)
+        sources = program.sources[value]
+        drawn = [source for source in sources if source in self.drawn]
+        name = node.name if node else HAND_ON
+        data = (v for v in sources if v in self._trace.from_x and v not in self.drawn)
+        has_data = any(program.size(v) > 1 and program.is_inexact(v) for v in data)
+        if not drawn or (has_data and name not in ops.COMPARISONS):
+            return
+        self.drawn.add(value)
+        is_rounded = name == ops.CONVERT and program.is_inexact(drawn[0]) > program.is_inexact(
+            value
+        )
+        is_chosen = [source in self.choices for source in drawn]
+        if name in _CHOOSES or is_rounded or (any if name == ops.MUL else all)(is_chosen):
+            self.choices.add(value)
+
+    def drops(self, node: Node) -> bool:
+        """Whether the node may zero or replace whole examples of its other operand."""
+        if node.name not in (ops.MUL, ops.SELECT, ops.COND) or node.outs[0] in self.drawn:
+            return False
+        factors = node.ins if node.name == ops.MUL else node.ins[:1]
+        for choice in self.choices.intersection(factors):
+            (low, high), axes = self._facts(choice)
+            if node.name == ops.MUL:  # A random sign lies on both sides of zero, and is never zero.
+                may_drop = 0 in (low, high) or (low < 0 < high and math.isinf(high - low))
+            else:
+                may_drop = low != high
+            shape = self._program.shape(node.outs[0])
+            is_whole = axes <= {self._batch_axis(node.outs[0])}
+            if may_drop and is_whole and math.prod(shape[a] for a in axes) < math.prod(shape):
+                return True
+        return False
+
+    def picks_examples(self, scatter: Node) -> bool:
+        """Whether it adds to a random subset of the batch, as DINOv2's blocks do."""
+        linked = {link.outs[0] for link in self._program.links(scatter)}
+        return scatter.ins[1] in self.drawn and self._batch_axis(scatter.outs[0]) not in linked
+
+    def _facts(self, choice: Value) -> tuple[Bounds, frozenset[int]]:
+        """Its bounds, and the axes along which it may vary. Each value is visited once."""
+        program, facts = self._program, dict[Value, _Facts]()
+        stop = self._bits | (self._trace.from_x - self.drawn)
+        for value in sorted(program.upstream([choice], stop)):
+            node, sources = program.maker.get(value), program.sources[value]
+            axes = frozenset(a for a, size in enumerate(program.shape(value)) if size > 1)
+            if value in stop or not facts.keys() >= set(sources) or (node and node.bodies):
+                facts[value] = _Facts(_range_of(program, value), axes)
+            elif node is None:  # A constant, or what a scan hands to its body.
+                is_handed = len(sources) == 1
+                bounds = facts[sources[0]].bounds if is_handed else _range_of(program, value)
+                if is_handed:
+                    lost = len(program.shape(sources[0])) - len(program.shape(value))
+                    axes &= {axis - lost for axis in facts[sources[0]].axes}
+                facts[value] = _Facts(bounds, axes)
+            else:
+                bounds = _bounds(program, node, value, [facts[v].bounds for v in sources])
+                facts[value] = _Facts(bounds, axes - self._constant_axes(node, facts))
+        return facts[choice].bounds, facts[choice].axes
+
+    def _constant_axes(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
+        rank = len(self._program.shape(node.outs[0]))
+        if len(node.ins) == 1 and (node.name in ops.RELABELS or node.name == HAND_ON):
+            return set(range(rank)) - facts[node.ins[0]].axes
+        # A scale for each channel does not stop a mask from dropping whole examples.
+        is_scaled = node.name in (ops.MUL, ops.DIV) and not self.choices.isdisjoint(node.ins)
+        counted = [v in self.choices or not is_scaled for v in node.ins]
+        return {
+            link.outs[0]
+            for link in self._program.links(node)
+            if not any(
+                counts and axis in facts[value].axes
+                for value, axis, counts in zip(node.ins, link.ins, counted, strict=True)
+            )
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Facts:
+    bounds: Bounds
+    axes: frozenset[int]
+
+
+def _range_of(program: Program, value: Value) -> Bounds:
+    """Those of a constant's entries, or of all that the dtype can hold."""
+    known, is_real = program.known.get(value), program.has_dtype(value, jax.numpy.floating)
+    is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
+    if known is not None and not is_traced(known) and (is_real or is_whole) and program.size(value):
+        return np.asarray(known).min().item(), np.asarray(known).max().item()
+    if program.has_dtype(value, np.integer):
+        limits = jax.numpy.iinfo(program.types[value].dtype)
+        return limits.min, limits.max
+    return (0, 1) if is_whole else _UNBOUNDED
+
+
+# Over a box of operands, each of these is least and greatest at a corner.
+_MONOTONE: dict[str, Callable[..., float]] = {
+    ops.ADD: operator.add,
+    ops.SUB: operator.sub,
+    ops.MUL: operator.mul,
+    ops.DIV: np.divide,
+    ops.NEGATE: operator.neg,
+    ops.MAX: max,
+    ops.MIN: min,
+    ops.FLOOR: np.floor,
+    ops.LT: operator.lt,
+    ops.LE: operator.le,
+    ops.GT: operator.gt,
+    ops.GE: operator.ge,
+    ops.SHIFT_RIGHT: operator.rshift,
+}
+_OF_BOOLEANS: dict[str, Callable[..., float]] = {ops.AND: min, ops.OR: max, ops.NOT: operator.not_}
+
+
+def _bounds(program: Program, node: Node, value: Value, operands: list[Bounds]) -> Bounds:
+    """Interval arithmetic. What has no rule gets all the range of its dtype."""
+    name, widest = node.name, _range_of(program, value)
+    dtype, is_boolean = program.types[value].dtype, program.has_dtype(value, np.bool_)
+    if not isinstance(dtype, np.dtype) or dtype.kind == "c":
+        return widest
+    if name == ops.IOTA:
+        return 0, max(program.shape(value))
+    (low, high), rule = operands[0], (_OF_BOOLEANS if is_boolean else {}).get(name)
+    rule = rule or _MONOTONE.get(name)
+    if name in (ops.CONCATENATE, ops.STACK, ops.SELECT):
+        cases = operands if name != ops.SELECT else operands[1:][int(low) : int(high) + 1]
+        ends = [end for case in cases for end in case]
+    elif name == ops.CONVERT and is_boolean:
+        ends = [low != 0 and high != 0 and (low > 0 or high < 0), low != 0 or high != 0]
+    elif name in ops.KEEPS_NUMBERS | ops.PICKS or name == HAND_ON:
+        ends = [low, high]
+    elif name == ops.OR and not is_boolean and len(set(operands[1])) == 1:
+        ones = int(operands[1][0])  # JAX makes a uniform number by setting the exponent's bits.
+        ends = [low + ones, high + ones] if 0 <= low <= high < ones & -ones else list(widest)
+    elif name == ops.BITCAST and program.is_inexact(value):
+        source = program.types[node.ins[0]].dtype
+        is_positive = source.kind == "u" and high < 2 ** (8 * dtype.itemsize - 1)
+        is_plain = is_positive and source.itemsize == dtype.itemsize
+        ends = np.array([low, high], source).view(dtype).tolist() if is_plain else list(widest)
+    elif rule and not (name == ops.DIV and operands[1][0] <= 0 <= operands[1][1]):
+        with np.errstate(all="ignore"):
+            ends = [rule(*corner) for corner in itertools.product(*operands)]
+    else:
+        return widest
+    if not ends or not all(widest[0] <= end <= widest[1] for end in ends):  # An overflow, or NaN.
+        return widest
+    with np.errstate(all="ignore"):
+        rounded = np.array([min(ends), max(ends)]).astype(dtype)
+    return rounded[0].item(), rounded[1].item()

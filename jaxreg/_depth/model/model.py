@@ -1,0 +1,218 @@
+"""The line of passes, from a model's code to the plan by which it runs behind gates.
+
+`tracing` makes a graph of the model. `sums` finds the residuals in it, `repeats` sets aside those
+that are steps in time, `levels` chooses among those that enclose one another, and `masks` finds
+those that the model drops by itself. That makes a `Model`. Once the caller has chosen and grouped
+the sums, `owners` and `leaves` say what each gate skips, and `depth` which scans can leave out
+whole steps. That makes a `Division`. For gates on rows, `batch` finds the examples, and `resizing`
+or `retracing` runs a branch on fewer of them. `rewrite` runs it all.
+"""
+
+import collections
+import enum
+import functools
+import traceback
+from collections.abc import Hashable, Mapping, Sequence
+
+import jax
+
+from jaxreg._core.types import BranchState, Stream
+from jaxreg._depth.model import retracing
+from jaxreg._depth.model.batch import Batch, Layout, follow_batch
+from jaxreg._depth.model.depth import KeptSteps, Obstacle, kept_steps
+from jaxreg._depth.model.graph import Graph, Node, Value, own_line
+from jaxreg._depth.model.levels import one_level
+from jaxreg._depth.model.masks import own_masks
+from jaxreg._depth.model.owners import Plan, Unit, divide
+from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
+from jaxreg._depth.model.resizing import Proof
+from jaxreg._depth.model.retracing import Twin
+from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums
+from jaxreg._depth.model.tracing import Call, Trace
+from jaxreg._jax.marks import read_marks
+
+
+class Model:
+    """`call(x, state) -> (y, state)`, traced and searched.
+
+    Attributes:
+      residuals: Each run of a sum that can be gated, in order, with its step in each scan.
+      repeated: The sums that apply the same weights again to their own result.
+    """
+
+    def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
+        self.call, self.x, self.state = call, x, state
+        self.trace = Trace.of(call, x, state)
+        candidates = find_sums(self.trace, scans_over_time(self.trace))
+        self.repeated = repeated_sums(self.trace, candidates)
+        self.sums = one_level(self.trace, candidates, self.repeated)
+        self.residuals = list(self.sums.in_order(self.trace.graph))
+
+    @functools.cached_property
+    def batch(self) -> Batch | None:
+        """None if the leaves of `x` share no first axis."""
+        program = self.trace.program
+        lengths = {program.shape(value)[:1] for value in self.trace.x}
+        if len(lengths) != 1 or () in lengths:
+            return None
+        return follow_batch(program, lengths.pop()[0], [Layout(0, 1)] * len(self.trace.x))
+
+    def problem(self, found: Sum) -> str:
+        """Why the sum cannot be gated, or an empty string."""
+        if read_marks(found.line.path):
+            return "it is behind a gate of jaxreg's already. Use only one of the two"
+        if found in self._masks:
+            return (
+                f"its branch already has a random mask for each example, at "
+                f"{self._masks[found].source}. Set the model's own stochastic depth rate to 0"
+            )
+        return ""
+
+    @functools.cached_property
+    def _masks(self) -> Mapping[Sum, Node]:
+        return own_masks(self.trace, self.sums, self._batch_axis)
+
+    def _batch_axis(self, value: Value) -> int:
+        layout = self.batch.layout(value) if self.batch else None
+        return max(layout.axis, 0) if layout else 0
+
+
+class Rows(enum.StrEnum):
+    """What a branch does when it is given fewer rows."""
+
+    APART = "apart"
+    MIXED = "mixed"
+    MASKED = "masked"
+    UNKNOWN = "unknown"
+
+
+class Division:
+    """A model, divided for some gates.
+
+    Args:
+      model: The model.
+      groups: For each of its residuals, the number of its gate, or None to leave it as it is.
+
+    Attributes:
+      gates: The same, for each of `plan.gates`. A scan is gated in all its steps or in none.
+    """
+
+    def __init__(self, model: Model, groups: Sequence[int | None]) -> None:
+        self.model, self.trace, self.groups = model, model.trace, groups
+        runs = collections.defaultdict(list)
+        for (found, _), group in zip(model.residuals, groups, strict=True):
+            runs[found].append(group)
+        self._runs = {found: tuple(own) for found, own in runs.items() if set(own) != {None}}
+        self.plan = divide(self.trace, _only(model.sums, self.trace.graph, self._runs), self._runs)
+        pairs = zip(model.residuals, groups, strict=True)
+        self.gates = [group for (found, _), group in pairs if found in self._runs]
+        self._smaller: dict[int, tuple[Division, Mapping[Value, Hashable]] | str] = {}
+        self._twins: dict[tuple[Unit, int], Twin | str] = {}
+
+    def kept_steps(self, scan: Node, plan: Plan) -> KeptSteps | Obstacle:
+        """Whether the scan, whose body has that plan, can run over its kept steps alone."""
+        runs = {self._runs[found] for found in plan.gates}
+        groups = [group for group in min(runs, key=len) if group is not None]
+        is_one_group = len(runs) == 1 and len(set(groups)) == len(groups)
+        return kept_steps(self.trace, scan, plan, is_one_group)
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        assert self.model.batch is not None
+        return self.model.batch
+
+    @functools.cached_property
+    def proof(self) -> Proof:
+        return Proof(self.batch)
+
+    def has_rows(self, unit: Unit) -> bool:
+        """Whether the rows of its sums are provably the examples."""
+        if self.model.batch is None:
+            return False
+        for found in unit.sums:
+            layout, total = self.batch.layouts([found.shortcut, found.total])
+            shapes = map(self.trace.program.shape, (found.shortcut, found.total))
+            is_alike = len(set(shapes)) == 1 and found.is_handed_on
+            if layout is None or not (total or is_alike):
+                return False
+        return True
+
+    def rows(self, unit: Unit) -> tuple[Rows, str]:
+        """Its class and the reason for it, as far as they can be told without a number of rows."""
+        if not self.has_rows(unit):
+            return Rows.UNKNOWN, "the rows of the sum are not provably the examples"
+        if self.proof.is_apart(unit.nodes):
+            return Rows.APART, ""
+        twin = self.twin(unit, 2 * self.batch.rows)
+        return (Rows.MASKED, twin) if isinstance(twin, str) else (Rows.MIXED, "")
+
+    def twin(self, unit: Unit, rows: int) -> Twin | str:
+        """The model's own code for a unit that mixes, on that many rows. Or why there is none."""
+        if (unit, rows) not in self._twins:
+            self._twins[unit, rows] = self._twin(unit, rows)
+        return self._twins[unit, rows]
+
+    def _twin(self, unit: Unit, rows: int) -> Twin | str:
+        if node := retracing.handed_indices(self.trace, self.batch, unit):
+            return (
+                f"it mixes the examples at {node.source}, with integers from outside the branch "
+                "that may be indices into the batch"
+            )
+        if rows not in self._smaller:
+            self._smaller[rows] = self._traced_on(rows)
+        if isinstance(smaller := self._smaller[rows], str):
+            return smaller
+        other, labels = smaller
+        twin = other.plan.all_units()[self.plan.all_units().index(unit)]
+        matched = retracing.match(
+            self.trace, self.batch, unit, self._by_label, other.trace, twin, labels, rows
+        )
+        return matched or (
+            "it mixes the examples, and reads or writes an array whose size follows the batch but "
+            "whose rows are not the examples"
+        )
+
+    @functools.cached_property
+    def _by_label(self) -> dict[Hashable, Value]:
+        return {label: value for value, label in retracing.labels(self.trace, self.plan).items()}
+
+    def _inputs_for(self, rows: int) -> tuple[Stream, BranchState]:
+        """The types of `x` and the state for a batch of that size. A cache shrinks with it."""
+        program, types = self.trace.program, []
+        written = {leaf.old: self.batch.layout(leaf.new) for leaf in self.trace.leaves}
+        for value in self.trace.graph.inputs:
+            own, layout = program.types[value], written.get(value) or self.batch.wanted(value)
+            if layout and layout.axis < own.ndim:
+                own = own.update(shape=layout.shrunk(own.shape, self.batch.rows, rows))
+            types.append(own)
+        return jax.tree.unflatten(jax.tree.structure((self.model.x, self.model.state)), types)
+
+    def _traced_on(self, rows: int) -> "tuple[Division, Mapping[Value, Hashable]] | str":
+        model, inputs = self.model, self._inputs_for(rows)
+        try:
+            other = Model(model.call, *inputs)
+        except Exception as error:  # Whatever the model raises, masking still works.
+            frames = traceback.extract_tb(error.__traceback__)[::-1]
+            place = own_line((frame.filename, frame.lineno, frame.name) for frame in frames)
+            return (
+                f"it mixes the examples, and the model fails on a batch of another size, at "
+                f"{place}. Put everything that has a batch axis in x, as plain arrays, and let fn "
+                "read the batch size from them. With named axes, as in Haliax, name them inside fn"
+            )
+        if [steps for _, steps in other.residuals] == [steps for _, steps in model.residuals]:
+            division = Division(other, self.groups)
+            if len(division.plan.all_units()) == len(self.plan.all_units()):
+                return division, retracing.labels(division.trace, division.plan)
+        return "it mixes the examples, and the model has other residuals on a batch of another size"
+
+
+def _only(sums: Sums, top: Graph, chosen: Mapping[Sum, object]) -> Sums:
+    """The chosen sums, in the graphs that lead to them."""
+    items: dict[Graph, list[Item]] = {}
+    waiting = [top]
+    while waiting:
+        graph = waiting.pop()
+        own = sums.items.get(graph, ())
+        items[graph] = [item for item in own if any(found in chosen for found in sums.within(item))]
+        waiting += [item.bodies[0] for item in items[graph] if isinstance(item, Node)]
+    return Sums(items, ())

@@ -1,0 +1,133 @@
+"""Tells a stack of layers from one step that is repeated.
+
+Layers have weights of their own. A recurrence or a solver applies the same weights again to its
+own result, and dropping one of its steps is not stochastic depth. A scan that does so while it
+reads slices of `x` can only be over time. Any other repetition may also be a stack of tied layers,
+so it is only marked here, and the caller must choose.
+
+A *weight* is an operand of real work that does not depend on `x`, where another operand does.
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterable
+
+import jax
+import numpy as np
+
+from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.sums import Item, Sum, Sums
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+
+def weights_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
+    program = trace.program
+    working = (node for node in nodes if program.does_work(node) and trace.reads_x(node))
+    operands = {value for node in working for value in node.ins} - trace.from_x
+    return {value for value in operands if program.shape(value) and program.is_inexact(value)}
+
+
+def scans_over_time(trace: Trace) -> set[Node]:
+    scans = {node for node in trace.program.maker.values() if node.name == ops.SCAN}
+    return {node for node in scans if _is_time(trace, node)}
+
+
+def _is_time(trace: Trace, scan: Node) -> bool:
+    (body,) = scan.bodies
+    _, carry, slices = scan.scan.operands(body.inputs)
+    changing = _made_from(body, {*carry, *slices})
+    counters = changing - trace.from_x
+    picked = [
+        node.ins[0]
+        for node in body.nodes
+        if node.name in ops.LOOKUPS
+        and node.ins[0] not in changing
+        and not counters.isdisjoint(node.ins)
+    ]
+    reads_slices_of_x = not trace.from_x.isdisjoint([*slices, *picked])
+    return reads_slices_of_x and weights_of(trace, body.nodes) <= _same_in_each_step(trace, scan)
+
+
+def _same_in_each_step(trace: Trace, scan: Node) -> set[Value]:
+    """The body's values that stay the same, or are one matrix times a changing `dt`."""
+    program, (body,) = trace.program, scan.bodies
+    _, carry, slices = scan.scan.operands(body.inputs)
+    values = {value for node in body.nodes for value in node.ins}
+    changing = _made_from(body, {*carry, *slices})
+    looked_up = {node.outs[0] for node in body.nodes if node.name in ops.LOOKUPS} & changing
+    matrices = {value for value in (*values, *looked_up) if len(program.shape(value)) > 1}
+    own = _made_from(body, matrices & {*carry, *slices, *looked_up})
+    shared = _made_from(body, {v for v in matrices - changing if v not in program.maker})
+    return (values - changing) | (shared - own)
+
+
+def _made_from(graph: Graph, values: set[Value]) -> set[Value]:
+    made = set(values)
+    for node in graph.nodes:
+        if not made.isdisjoint(node.ins):
+            made.update(node.outs)
+    return made
+
+
+def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
+    """The sums that apply the same weights again to their own result."""
+    program, repeated = trace.program, list[Item]()
+    for items in sums.items.values():
+        weights = {item: weights_of(trace, _nodes(item)) for item in items}
+        names = _names(program, {value for own in weights.values() for value in own})
+        alike = collections.defaultdict(list)
+        for item in filter(weights.get, items):
+            alike[frozenset(map(names.get, weights[item]))].append(item)
+        for earlier, later in (
+            pair for same in alike.values() for pair in itertools.pairwise(same)
+        ):
+            if not program.downstream(_last(earlier).outs).isdisjoint(_nodes(later)[0].ins):
+                repeated += [earlier, later]
+        for scan in items:
+            if isinstance(scan, Node) and scan.scan.length > 1:
+                repeated += _repeated_by(trace, sums, scan)
+    return {found for item in repeated for found in sums.within(item)}
+
+
+def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
+    (body,) = scan.bodies
+    same, (carry, _) = _same_in_each_step(trace, scan), scan.scan.results(body.outputs)
+    for item in sums.items[body]:
+        weights = weights_of(trace, _nodes(item))
+        is_carried = not _made_from(body, set(_last(item).outs)).isdisjoint(carry)
+        if weights and weights <= same and is_carried:
+            yield item
+
+
+def _nodes(item: Item) -> list[Node]:
+    return list(item.path) if isinstance(item, Sum) else [item]
+
+
+def _last(item: Item) -> Node:
+    return item.node if isinstance(item, Sum) else item
+
+
+def _names(program: Program, values: set[Value]) -> dict[Value, int]:
+    """A number for each value. Those that are computed alike from the same arrays share one."""
+    numbers: dict[Hashable, int] = {}
+    names: dict[Value, int] = {}
+    for value in sorted(program.upstream(values)):
+        node = program.maker.get(value)
+        description: Hashable = value
+        if value in program.known:
+            description = identity(program.known[value])
+        elif node and not node.bodies and not node.has_effects:
+            operands = tuple(map(names.get, node.ins))
+            description = node.name, repr(node.params), operands, node.outs.index(value)
+        names[value] = numbers.setdefault(description, len(numbers))
+    return names
+
+
+def identity(array: jax.Array) -> Hashable:
+    """Equal for two uses of one array, or of one number."""
+    if isinstance(array, jax.Array):
+        return "array", id(array)
+    # JAX wraps a NumPy array anew at each use, but does not copy it.
+    held = np.asarray(array)
+    return (held.ctypes.data, held.shape, held.strides) if held.ndim else ("number", held.item())

@@ -1,0 +1,105 @@
+"""Traces the user's model, and says which of its values depend on `x` and which make its result."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.interpreters import partial_eval as pe
+
+from jaxreg._core.types import BranchState, Fn, Stream, WithState
+from jaxreg._depth.gate.arms import pair
+from jaxreg._depth.gate.state import by_path, same_structure
+from jaxreg._depth.gate.streams import fresh
+from jaxreg._depth.model.graph import Graph, Node, Place, Program, Value
+from jaxreg._flax.closures import refuse_captured_state
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import TreeDef
+
+Call = Callable[[Stream, BranchState], WithState]  # call(x, state) -> (y, state)
+
+_CAPTURED = (
+    "fn changes a Flax module that it closes over (batch statistics, RNG counters, sown values or "
+    "new parameters), which a gate cannot undo. Pass the module to gate_residuals(key, fn, module, "
+    "x, ...) of jaxreg.nnx or jaxreg.linen, and use only the module that fn receives. For "
+    "find_residuals on an NNX module, pass lambda x: nnx.clone(module)(x)."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A leaf of the state that the model replaces. One that it sows has no `old` value."""
+
+    path: str
+    new: Value
+    old: Value | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    """A model as a program. Its inputs are the leaves of `x` and then those of the state.
+
+    Attributes:
+      x: The inputs that are leaves of `x`.
+      from_x: The values that depend on them.
+      main: The values that the result needs. The others serve only the state, or an effect.
+      leaves: What changes of the state.
+      tree: The structure of `(y, state)`, whose leaves are the graph's outputs.
+    """
+
+    program: Program
+    x: Sequence[Value]
+    from_x: frozenset[Value]
+    main: frozenset[Value]
+    leaves: Sequence[Leaf] = ()
+    tree: TreeDef = None
+
+    @classmethod
+    def of(cls, call: Call, x: Stream, state: BranchState) -> "Trace":
+        # A fresh function defeats JAX's trace cache, which cannot see that a closure has changed.
+        trace = jax.make_jaxpr(lambda x, state: call(x, state), return_shape=True)
+        with refuse_captured_state(_CAPTURED), ops.readable_programs():
+            closed, (y, after) = trace(x, state)
+        program = Program(_without_dead_code(closed))
+        graph = program.graph
+        count, results = len(jax.tree.leaves(x)), len(jax.tree.leaves(y))
+        olds = dict(zip(by_path(state), graph.inputs[count:], strict=True))
+        leaves = []
+        for i, path in enumerate(by_path(after), results):
+            if maker := program.maker.get(graph.outputs[i]):
+                graph.outputs[i] = program.handed_on(graph, graph.outputs[i], maker.eqn, Place())
+                leaves.append(Leaf(path, graph.outputs[i], olds.get(path)))
+        from_x = frozenset(program.downstream(graph.inputs[:count]))
+        main = frozenset(program.upstream(graph.outputs[:results]))
+        tree = jax.tree.structure((y, after))
+        return cls(program, graph.inputs[:count], from_x, main, leaves, tree)
+
+    @property
+    def graph(self) -> Graph:
+        return self.program.graph
+
+    def is_main(self, node: Node) -> bool:
+        return not self.main.isdisjoint(node.outs)
+
+    def reads_x(self, node: Node) -> bool:
+        return not self.from_x.isdisjoint(node.ins)
+
+
+def _without_dead_code(closed: ops.Jaxpr) -> ops.Jaxpr:
+    """What the model computes and throws away, even inside a scan, must not tie branches down."""
+    jaxpr, consts = ops.opened(closed)
+    live, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return closed.replace(jaxpr=live) if consts else live
+
+
+def with_state(fn: Fn, args: Sequence[object], state: BranchState) -> Call:
+    """`fn` as `call(x, state) -> (y, state)`, whether it has state or not."""
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}, but must be a function of x.")
+    if state is None:
+        return lambda x, state: (fn(x, *args), None)
+
+    def call(x: Stream, state: BranchState) -> WithState:
+        y, new = pair(fn(x, *args, state=fresh(state)), "With state=, fn", "(y, state)")
+        return y, same_structure(new, state, "fn")
+
+    return call

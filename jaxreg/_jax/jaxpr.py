@@ -1,0 +1,434 @@
+"""All that jaxreg knows of JAX's primitives: their names, and the layout of their parameters.
+
+The rest of the package asks this file, and spells no primitive's name. It has three parts: the
+families of primitives, the primitives that hold a program, and a rule for each primitive that says
+along which axes it works entry by entry. tests/jax_/test_jaxpr.py fails if JAX renames one.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import config  # No public name sets a flag for one thread alone.
+from jax.extend import core
+
+Jaxpr = core.ClosedJaxpr | core.Jaxpr
+Params = dict[str, Any]
+Shape = tuple[int, ...]
+
+# The families.
+
+ADD, SUB, MUL, DIV, SELECT, SCATTER_ADD = "add", "sub", "mul", "div", "select_n", "scatter-add"
+CONVERT, BITCAST, NEGATE, FLOOR = "convert_element_type", "bitcast_convert_type", "neg", "floor"
+RESHAPE, TRANSPOSE, SQUEEZE, BROADCAST = "reshape", "transpose", "squeeze", "broadcast_in_dim"
+CONCATENATE, STACK, IOTA, GATHER = "concatenate", "stack", "iota", "gather"
+MAX, MIN, REMAINDER, OR, AND, NOT = "max", "min", "rem", "or", "and", "not"
+LT, LE, GT, GE, EQ, NE = "lt", "le", "gt", "ge", "eq", "ne"
+SHIFT_RIGHT, STOP_GRADIENT, REDUCE_SUM = "shift_right_logical", "stop_gradient", "reduce_sum"
+MATMUL, RAGGED_MATMUL, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_general_dilated"
+JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
+CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
+PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
+DROPOUT = "jaxreg_dropout"
+
+# Each result is its operand, stored or named otherwise.
+RELABELS = {
+    *(COPY, NAME, "pvary", "device_put", "optimization_barrier"),
+    *("sharding_constraint", "reshard", "layout_constraint"),
+}
+CASTS = {CONVERT, "reduce_precision"}
+MOVES = {RESHAPE, TRANSPOSE, SQUEEZE, BROADCAST}
+# The result holds the numbers of the operand.
+KEEPS_NUMBERS = RELABELS | CASTS | MOVES
+# Each entry of a result is an entry of the first operand.
+PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", "tile"}
+LOOKUPS = {"dynamic_slice", GATHER}
+COMPARISONS = {LT, LE, GT, GE, EQ, NE}
+ROUNDS = {FLOOR, "ceil", "round"}
+ROUNDINGS = ROUNDS | {"sign"}
+RANKINGS = {"argmax", "argmin", "top_k", "sort"}
+RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
+SCATTERS = {"scatter", SCATTER_ADD, "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
+# The result is the first operand, with some of its entries changed.
+UPDATES = SCATTERS | {"dynamic_update_slice"}
+POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
+# These combine the same entry of several devices, which may hold other examples there.
+COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+# Real work, of a size that the equation does not show.
+UNCOUNTED = {
+    *(PALLAS, HIGH_LEVEL, "ffi_call", "call_exported", "pure_callback", "scaled_dot"),
+    *("scaled_matmul_wrapper", "dot_product_attention_fwd_wrapper", "cudnn_fusion"),
+    *("dot_product_attention_fp8_fwd_wrapper", "custom_partitioning"),
+}
+ELEMENTWISE = {
+    *(ADD, SUB, MUL, DIV, SELECT, NEGATE, MAX, MIN, REMAINDER, OR, AND, NOT, SHIFT_RIGHT),
+    *(STOP_GRADIENT, *CASTS, *COMPARISONS, *ROUNDINGS),
+    *("add_any", "xor", "shift_left", "shift_right_arithmetic", "population_count", "clz"),
+    *("abs", "clamp", "pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "nextafter"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc", "erf_inv", "is_finite"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("lgamma", "digamma", "polygamma", "igamma", "igammac", "bessel_i0e", "bessel_i1e"),
+    *("real", "imag", "complex", "conj", "eq_to", "le_to", "lt_to", "random_fold_in"),
+}
+# Elementwise too, but unknown to the oldest JAX.
+NEWER = {"one_minus_square", "log2", "fma", "fmuladd", "polynomial", "xla_metadata_value"}
+
+# jaxreg's own primitives enter themselves here. A stand-in has the parameters of its native twin.
+stand_ins: dict[str, str] = {}
+formulas: dict[str, Callable[..., Sequence[jax.Array]]] = {}
+# resizer(params, rows before, rows now) -> params, for a formula that treats those rows apart
+resizers: dict[str, Callable[[Params, int, int], Params]] = {}
+
+_HIGH_LEVEL_NAMES = {"RematTraced": CHECKPOINT, "CheckpointName": NAME}
+
+
+def name_of(eqn: core.JaxprEqn) -> str:
+    """The name under which this file lists what the equation computes."""
+    name = eqn.primitive.name
+    if name == HIGH_LEVEL:  # As under jax_remat3.
+        return _HIGH_LEVEL_NAMES.get(type(eqn.params["_prim"]).__name__, name)
+    return stand_ins.get(name, name)
+
+
+def flops(name: str, params: Params, ins: Sequence[Shape], out: Shape) -> int:
+    """Those of a matmul, a convolution or a pooling. Anything else counts for nothing."""
+    if name in (MATMUL, RAGGED_MATMUL):
+        ragged = params.get("ragged_dot_dimension_numbers")
+        (summed, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+        return 2 * math.prod(ins[0][axis] for axis in summed) * math.prod(out)
+    if name == CONVOLUTION:
+        features = ins[1][params["dimension_numbers"].rhs_spec[0]]
+        return 2 * math.prod(ins[1]) // max(features, 1) * math.prod(out)
+    return math.prod(params["window_dimensions"]) * math.prod(out) if name in POOLINGS else 0
+
+
+def has_effects(eqn: core.JaxprEqn) -> bool:
+    # JAX marks collectives with an effect, but they may move like any other operation.
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def bind(eqn: core.JaxprEqn, *args: jax.Array) -> Sequence[jax.Array]:
+    """The call that `eqn` records, on other arguments."""
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return out if eqn.primitive.multiple_results else [out]
+
+
+# The primitives that hold a program.
+
+
+@contextlib.contextmanager
+def readable_programs() -> Iterator[None]:
+    """Traces scans and custom derivatives to their usual primitives, whatever the flags say.
+
+    The experimental forms mean the same, but hide a scan's carry in `Ref`s, and a rule in a class.
+    """
+    with contextlib.ExitStack() as stack:
+        for flag in ("scan3", "custom_jvp3", "custom_vjp3"):
+            if hasattr(config, flag):
+                stack.enter_context(getattr(config, flag)(False))
+        yield
+
+
+def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
+    """The equations, and the values of the first of `[*constvars, *invars]`."""
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
+
+
+def programs(eqn: core.JaxprEqn) -> list[Jaxpr]:
+    """Those that the equation runs on whole arrays. A `while` has its condition first."""
+    name = name_of(eqn)
+    if name in _RULES or name in UNCOUNTED:
+        return []
+    if name == WHILE:
+        return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
+    return list(_jaxprs(_params(eqn).values()))
+
+
+def _params(eqn: core.JaxprEqn) -> Params:
+    return eqn.params["_prim"].params if eqn.primitive.name == HIGH_LEVEL else eqn.params
+
+
+def _jaxprs(values: Iterable[object]) -> Iterator[Jaxpr]:
+    for value in values:
+        if isinstance(value, Jaxpr):
+            yield value
+        elif type(value) is tuple:
+            yield from _jaxprs(value)
+
+
+def runs_of_body(eqn: core.JaxprEqn) -> int | None:
+    """How often the equation runs its program, or None if it does not say."""
+    name = name_of(eqn)
+    if name == SHARD_MAP:
+        axes = eqn.params.get("manual_axes") or eqn.params["newly_manual_axes"]
+        return math.prod(eqn.params["mesh"].shape[axis] for axis in axes)
+    if name in (WHILE, "custom_linear_solve", "jaxreg_gated_scan"):
+        return None
+    return eqn.params["length"] if name == SCAN else 1
+
+
+def jit_shardings(eqn: core.JaxprEqn) -> tuple[Sequence[object], Sequence[object]]:
+    return eqn.params["in_shardings"], eqn.params["out_shardings"]
+
+
+def checkpoint_options(eqn: core.JaxprEqn) -> Params:
+    """The keywords of the `jax.checkpoint` that made the equation."""
+    params = _params(eqn)
+    prevent = params.get("prevent_cse", True)
+    prevent = any(prevent) if isinstance(prevent, tuple) else prevent
+    return {"policy": params["policy"], "prevent_cse": prevent}
+
+
+class Scan(NamedTuple):
+    """The operands are `shared` ones, `carried` ones and stacks. The results lack the first."""
+
+    shared: int
+    carried: int
+    length: int
+    reverse: bool
+    unroll: int
+
+    @classmethod
+    def of(cls, eqn: core.JaxprEqn) -> "Scan":
+        params = eqn.params
+        if "ft_in" in params:  # From JAX 0.11.
+            shared, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            shared, carried = params["num_consts"], params["num_carry"]
+        return cls(shared, carried, params["length"], params["reverse"], params["unroll"])
+
+    def operands(self, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        first, second = self.shared, self.shared + self.carried
+        return list(items[:first]), list(items[first:second]), list(items[second:])
+
+    def results(self, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(items[: self.carried]), list(items[self.carried :])
+
+
+def closed_over(eqn: core.JaxprEqn) -> int:
+    """How many first operands of a custom derivative it closes over, and cannot differentiate."""
+    return eqn.params["num_consts"]
+
+
+def undo_move(name: str, params: Params, result: jax.Array, shapes: Sequence[Shape]) -> list[Any]:
+    """The operands, of those shapes, of an equation that only rearranged them into `result`."""
+    if name == TRANSPOSE:
+        return [result.transpose(sorted(range(result.ndim), key=params["permutation"].__getitem__))]
+    if name == CONCATENATE:
+        axis = params["dimension"]
+        return list(jax.lax.split(result, [shape[axis] for shape in shapes], axis))
+    if name == STACK:
+        return list(jax.numpy.unstack(result, axis=params["axis"]))
+    return [result.reshape(shapes[0])]
+
+
+def keeps_order(name: str, params: Params) -> bool:
+    """Whether one of `KEEPS_NUMBERS` leaves its entries in the order in which they were."""
+    if name == BROADCAST:
+        return list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"])
+    return name != TRANSPOSE and not (name == RESHAPE and params["dimensions"])
+
+
+# The axes along which a primitive works entry by entry.
+
+
+class Link(NamedTuple):
+    """Axes of equal length, along which entry `i` of the results reads only entry `i` of each.
+
+    An operand with None lacks the axis, and serves all entries alike.
+    """
+
+    ins: tuple[int | None, ...]
+    outs: tuple[int, ...]
+
+
+_Rule = Callable[[Params, Sequence[Shape], Sequence[Shape]], Iterable[Link]]
+
+
+def links(name: str, params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> list[Link]:
+    """A primitive with no rule has none, and so is never taken to treat entries apart."""
+    return list(_RULES[name](params, ins, outs)) if name in _RULES else []
+
+
+def resized(name: str, params: Params, link: Link | None, out: Shape) -> Params:
+    """The parameters for a result of shape `out`, which is shorter along the link."""
+    if name in (BROADCAST, IOTA, RESHAPE):
+        return params | {"new_sizes" if name == RESHAPE else "shape": out}
+    field = "limit_indices" if name == "slice" else "slice_sizes" if name in LOOKUPS else None
+    if link is None or field is None or link.ins[0] is None:
+        return params
+    sizes = list(params[field])
+    if sizes[link.ins[0]] > 1:  # A gather takes one entry at a time along an axis that it maps.
+        sizes[link.ins[0]] = out[link.outs[0]]
+    return params | {field: tuple(sizes)}
+
+
+def summed_axes(name: str, params: Params) -> list[tuple[int, ...]]:
+    """For each axis that the result is a sum over, that axis of each operand."""
+    if name == MATMUL:
+        return list(zip(*params["dimension_numbers"][0], strict=True))
+    return [(axis,) for axis in params["axes"]] if name == REDUCE_SUM else []
+
+
+def axes_looked_up(params: Params) -> Sequence[int]:
+    """The axis of a gather's operand that each column of its indices picks along."""
+    return params["dimension_numbers"].start_index_map
+
+
+def _in_place(acted: Callable[[Params, int], Iterable[int]]) -> _Rule:
+    """Every axis stays where it is, and is linked unless it is among `acted(params, rank)`."""
+
+    def rule(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+        rank = len(outs[0])
+        for axis in set(range(rank)) - {axis % rank for axis in acted(params, rank) if rank}:
+            size = outs[0][axis]
+            has = (len(shape) == rank and shape[axis] == size for shape in ins)
+            yield Link(tuple(axis if own else None for own in has), (axis,) * len(outs))
+
+    return rule
+
+
+def _along(param: str) -> _Rule:
+    return _in_place(lambda params, _: jax.tree.leaves(params[param]))
+
+
+def _leading(but: int) -> _Rule:
+    """The axes in front are a batch, all `but` so many of the shortest array's."""
+
+    def rule(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+        for axis in range(min(map(len, (*ins, outs[0]) if not but else ins)) - but):
+            yield Link((axis,) * len(ins), (axis,) * len(outs))
+
+    return rule
+
+
+def _removing(param: str) -> _Rule:
+    def rule(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+        left = [a for a in range(len(ins[0])) if a not in jax.tree.leaves(params[param])]
+        for new, axis in enumerate(left):
+            yield Link(tuple(axis if shape else None for shape in ins), (new,) * len(outs))
+
+    return rule
+
+
+def _whole_axes(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    """A slice or a repetition leaves alone the axes whose length it keeps."""
+    for axis, (before, after) in enumerate(zip(ins[0], outs[0], strict=True)):
+        if before == after:
+            yield Link((axis, *[None] * (len(ins) - 1)), (axis,))
+
+
+def _update_slice(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    for axis, (whole, part) in enumerate(zip(ins[0], ins[1], strict=True)):
+        if whole == part:
+            yield Link((axis, axis, *[None] * (len(ins) - 2)), (axis,))
+
+
+def _broadcast(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    sources = {new: old for old, new in enumerate(params["broadcast_dimensions"])}
+    for axis, size in enumerate(outs[0]):
+        is_kept = axis in sources and ins[0][sources[axis]] == size
+        yield Link((sources[axis] if is_kept else None,), (axis,))
+
+
+def _transpose(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    return (Link((old,), (new,)) for new, old in enumerate(params["permutation"]))
+
+
+def _stack(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    for axis in range(len(ins[0])):
+        yield Link((axis,) * len(ins), (axis + (axis >= params["axis"]),))
+
+
+def _matmul(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    summed, mapped = params["dimension_numbers"]
+    left, right = (
+        [axis for axis in range(len(ins[side])) if axis not in (*summed[side], *mapped[side])]
+        for side in (0, 1)
+    )
+    pairs = [*zip(*mapped, strict=True), *((a, None) for a in left), *((None, a) for a in right)]
+    return (Link(pair, (axis,)) for axis, pair in enumerate(pairs))
+
+
+def _convolution(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    numbers = params["dimension_numbers"]
+    if params["batch_group_count"] == 1:
+        yield Link((numbers.lhs_spec[0], None), (numbers.out_spec[0],))
+
+
+def _pooled_axes(params: Params, rank: int) -> Iterator[int]:
+    names = "window_dimensions", "window_strides", "base_dilation"
+    for axis in range(rank):
+        if any(params[name][axis] != 1 for name in names) or any(params["padding"][axis]):
+            yield axis
+
+
+def _padded_axes(params: Params, rank: int) -> Iterator[int]:
+    return (axis for axis, widths in enumerate(params["padding_config"]) if any(widths))
+
+
+def _gather(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    numbers, (operand, _) = params["dimension_numbers"], ins
+    batching = numbers.start_indices_batching_dims, numbers.operand_batching_dims
+    mapped = dict(zip(*batching, strict=True))
+    lookups = [axis for axis in range(len(outs[0])) if axis not in numbers.offset_dims]
+    for axis, new in enumerate(lookups):
+        yield Link((mapped.get(axis), axis), (new,))
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    windows = [axis for axis in range(len(operand)) if axis not in gone]
+    for axis, new in zip(windows, numbers.offset_dims, strict=True):
+        if outs[0][new] == operand[axis] and axis not in numbers.start_index_map:
+            yield Link((axis, None), (new,))
+
+
+def _scatter(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+    numbers, (operand, _, updates) = params["dimension_numbers"], ins
+    places = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
+    batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+    for axis, of_indices in zip(*batching, strict=True):
+        yield Link((axis, of_indices, places[of_indices]), (axis,))
+    gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = [axis for axis in range(len(operand)) if axis not in gone]
+    for axis, own in zip(windows, numbers.update_window_dims, strict=True):
+        if updates[own] == operand[axis] and axis not in numbers.scatter_dims_to_operand_dims:
+            yield Link((axis, None, own), (axis,))
+
+
+def _all_gather(params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
+    return _whole_axes(params, ins, outs) if params["tiled"] else ()
+
+
+def _each(rule: _Rule, *names: str) -> dict[str, _Rule]:
+    return dict.fromkeys(names, rule)
+
+
+_REDUCTIONS = ("max", "min", "sum", "prod", "and", "or", "xor")
+_RULES: dict[str, _Rule] = {
+    **_each(_in_place(lambda *_: ()), *ELEMENTWISE, *NEWER, *COLLECTIVES),
+    **_each(_all_gather, "all_gather", "all_gather_invariant"),
+    **_each(_removing("axes"), "argmax", "argmin", *(f"reduce_{how}" for how in _REDUCTIONS)),
+    **_each(_removing("dimensions"), SQUEEZE, "reduce"),
+    **_each(_along("axis"), "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
+    **_each(_along("axis"), "split", "top_k"),
+    **_each(_along("dimension"), CONCATENATE, "sort", IOTA),
+    **_each(_whole_axes, "slice", "dynamic_slice", "tile"),
+    **_each(_in_place(_pooled_axes), *POOLINGS),
+    **_each(_scatter, *SCATTERS),
+    **_each(_leading(0), BITCAST, "random_bits", "random_split", "random_seed"),
+    **_each(_leading(0), "random_wrap", "random_unwrap"),
+    **_each(_leading(2), "cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"),
+    "rev": _along("dimensions"),
+    "unstack": _removing("axis"),
+    "pad": _in_place(_padded_axes),
+    "fft": _in_place(lambda params, _: range(-len(params["fft_lengths"]), 0)),
+    "dynamic_update_slice": _update_slice,
+    BROADCAST: _broadcast,
+    TRANSPOSE: _transpose,
+    STACK: _stack,
+    MATMUL: _matmul,
+    CONVOLUTION: _convolution,
+    GATHER: _gather,
+}
