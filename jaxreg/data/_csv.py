@@ -79,11 +79,13 @@ def rows_below(
     # Columns that are named by numbers could meet their names in a row by chance.
     may_repeat = is_checked and any(map(str.isalpha, "".join(names)))
     for line, row, own in _records(_lines(path, options), header.delimiter):
-        if line <= header.line:
+        if line < header.line:
             continue
         # Only a quote makes a row span lines, run to the end of the file, or swallow a separator.
         if is_checked and (len(own) > 1 or len(row) < width or own[0].count('"') % 2):
             _check_quotes(line, own, _mark(header.delimiter), width)
+        if line == header.line:
+            continue
         if may_repeat and row and row[0].lower() in names and names == set(map(str.lower, row)):
             raise ValueError(f"line {line} repeats the header. Remove it")
         is_blank = len(row) == 1 and not own[0].strip(BLANKS)

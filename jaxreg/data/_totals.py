@@ -1,8 +1,10 @@
 """Rows that sum up or annotate a table, and so are no examples.
 
-Such a row shows by its label, or in any language by its arithmetic. One column can hold a sum by
-chance, so alone it counts only if the sum is exact and is made of many values.
+Such a row shows by its label, or in any language by its arithmetic. A short column of small counts
+often holds a sum by chance, so one column alone counts only if it is long or its values are fine.
 """
+
+import math
 
 import numpy as np
 
@@ -14,6 +16,8 @@ _TOTAL = r"(?i)((grand )?total[es]?|totaal|sum|summe|(ins)?gesamt|(.* )?sub-? ?t
 # These are ordinary categories too, so they count only where a column has them once.
 _AVERAGE = r"(?i)(average|avg\.?|mean|median):?"
 _MIN_TERMS = 6
+# With this many terms, or a sum of this many of the column's smallest steps, chance is ruled out.
+_MANY_TERMS, _MANY_STEPS = 30, 100
 # So many other rows, such as a grand total and an average, may stand beyond the last sum.
 _MAX_BEYOND = 3
 _EXACT = 1e-11
@@ -23,16 +27,11 @@ def refuse(cells: Cells, numbers: dict[str, np.ndarray]) -> None:
     _refuse_labels(cells)
     if cells.options.time:  # Each row has a time of its own.
         return
-    row = _sum_of_the_others(list(numbers.values()), cells.length)
-    if row is not None:
-        raise ValueError(f"{cells.where(row)} is a total. Remove it")
-    for name, values in numbers.items():
-        row = _first_subtotal(np.nan_to_num(values))
+    columns = list(numbers.values())
+    for find in (_rounded_total, _exact_total):
+        row = find(columns, cells.length)
         if row is not None:
-            raise ValueError(
-                f"{cells.where(row)} is a total: its {name!r} is the sum of the rows beside it. "
-                "Remove every such row"
-            )
+            raise ValueError(f"{cells.where(row)} is a total of other rows. Remove every such row")
     last = cells.row(cells.length - 1)
     if len(last) > 2 and " " in last[0] and not any(last[1:]):
         raise ValueError(f"{cells.where(cells.length - 1)} is a total or a note. Remove it")
@@ -61,43 +60,72 @@ def _refuse_labels(cells: Cells) -> None:
         raise ValueError(message)
 
 
-def _sum_of_the_others(columns: list[np.ndarray], length: int) -> int | None:
-    """A row that is that sum in most of the columns that it fills, or exactly in a full one."""
+def _rounded_total(columns: list[np.ndarray], length: int) -> int | None:
+    """A row that is about the sum of all the others, in most of the columns that it fills."""
     filled, votes = np.zeros(length, int), np.zeros(length, int)
-    stands_out = np.zeros(length, bool)
+    is_telling = np.zeros(length, bool)
     for column in columns:
         filled += ~np.isnan(column)
         values = np.nan_to_num(column)
-        terms, total = np.count_nonzero(values), values.sum()
-        if terms < _MIN_TERMS or not total:
-            continue
-        errors = np.abs(2 * values / total - 1)
-        votes += errors <= 1e-3  # The terms may have been rounded.
-        # Where both signs cancel out, an ordinary value is often half of the total.
-        sizes = np.abs(values)
-        largest = int(sizes.argmax())
-        if values.min() < 0 < values.max() and np.count_nonzero(2 * sizes >= sizes[largest]) > 1:
-            continue
-        stands_out[largest] |= errors[largest] <= 1e-3
-        if errors[largest] <= _EXACT and terms > max(_MIN_TERMS, length / 2):
-            return largest
-    is_total = (2 * votes > filled) & (stands_out | (votes > 2))
+        is_sum = _is_half(values, 1e-3)
+        votes += is_sum
+        if is_sum.any() and _stands_out(values):
+            is_telling |= is_sum
+    is_total = (2 * votes > filled) & (is_telling | (votes > 2))
     return int(is_total.argmax()) if is_total.any() else None
 
 
-def _first_subtotal(values: np.ndarray) -> int | None:
-    """A row of a column that falls into groups, each with its sum below it or each above it."""
-    if values.min() < 0 or 2 * np.count_nonzero(values) <= len(values):
+def _exact_total(columns: list[np.ndarray], length: int) -> int | None:
+    """A row that is a total or a subtotal in two columns, or beyond chance in one."""
+    suspects = set()
+    for values in map(np.nan_to_num, columns):
+        if 2 * np.count_nonzero(values) <= length:
+            continue
+        is_sum = _is_half(values, _EXACT)
+        row = int(is_sum.argmax()) if is_sum.any() and _stands_out(values) else _subtotal(values)
+        if row is None:
+            continue
+        if row in suspects or _is_beyond_chance(values):
+            return row
+        suspects.add(row)
+    return None
+
+
+def _is_half(values: np.ndarray, tolerance: float) -> np.ndarray:
+    """Which values are half of the column's sum, and so the sum of the others."""
+    total = values.sum()
+    if np.count_nonzero(values) < _MIN_TERMS or not total:
+        return np.zeros(len(values), bool)
+    return np.abs(2 * values - total) <= tolerance * abs(total)
+
+
+def _stands_out(values: np.ndarray) -> bool:
+    """Whether half the sum is no ordinary value, as it often is where both signs cancel out."""
+    if values.min() >= 0 or values.max() <= 0:
+        return True
+    return np.count_nonzero(4 * np.abs(values) >= abs(values.sum())) == 1
+
+
+def _is_beyond_chance(values: np.ndarray) -> bool:
+    if np.count_nonzero(values) >= _MANY_TERMS:
+        return True
+    millionths = [round(1e6 * value) for value in values[values != 0].tolist()]
+    return abs(sum(millionths)) >= 2 * _MANY_STEPS * math.gcd(*millionths)
+
+
+def _subtotal(values: np.ndarray) -> int | None:
+    """The first sum in a column that falls into groups, each with its sum below or each above."""
+    if values.min() < 0:
         return None
     for rows in (np.arange(len(values)), np.arange(len(values))[::-1]):
         column = values[rows]
         before = np.r_[0, column.cumsum()]
         for end in range(len(column), max(0, len(column) - _MAX_BEYOND - 1), -1):
             sums = _sums_of_groups(column[:end], before)
-            terms = np.count_nonzero(column[:end]) - len(sums)
             # A column that goes 1, 2, 3, 1, 2, 3 falls into such groups too.
-            is_cycle = len(sums) > 1 and len(set(column[sums])) == 1
-            if sums and terms >= max(_MIN_TERMS, 2 * len(sums)) and not is_cycle:
+            if not sums or (len(sums) > 1 and len(set(column[sums])) == 1):
+                continue
+            if np.count_nonzero(column[:end]) - len(sums) >= max(_MIN_TERMS, 2 * len(sums)):
                 return int(rows[sums].min())
     return None
 

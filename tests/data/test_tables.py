@@ -223,6 +223,7 @@ def test_what_is_ambiguous_gets_a_message_whose_advice_works(tmp_path, rows, cau
         (changed("1204,a c", '1204,"big'), {}, "line 31 has a quote"),
         (changed("1176,Café", '1176,24" screen', changed("1036,a c", '1036,"big')), {}, "line 7"),
         (changed("1176,Café", '1176,24"', changed("1036,a c", '1036,"big')), {}, "line 7"),
+        (changed("1001,b", '1001,24"', changed("kind", '"kind')), {}, "line 1 has a quote"),
         (lines()[:1], {}, "no rows"),
         ([], {}, "is empty"),
         (lines(), {"target": "cost"}, "no column 'cost'. Its columns are 'date', 'price'"),

@@ -76,12 +76,19 @@ def test_a_category_called_total_can_be_declared(tmp_path):
 def test_ordinary_columns_hold_no_total():
     random = np.random.default_rng(0)
     columns = [np.tile([1.0, 2, 3], 9), np.tile([10.0, 20, 30], 9), np.r_[np.ones(6), 6, [0] * 30]]
-    for length in (20, 100, 3000):
+    for length in (8, 12, 20, 100, 3000):
         for _ in range(30):
             normal = random.normal(size=length)
-            columns += [normal, normal.round(), np.exp(normal).round(1), 1.0 * (normal > -1)]
+            columns += [normal, normal.round(), np.exp(normal).round(), 1.0 * (normal > -1)]
             columns += [random.integers(0, 4, length).astype(float)]
     for column in columns:
-        other = random.uniform(size=len(column))
-        assert _totals._sum_of_the_others([column, other], len(column)) is None
-        assert _totals._first_subtotal(column) is None
+        pair = [column, random.uniform(size=len(column))]
+        assert _totals._rounded_total(pair, len(column)) is None
+        assert _totals._exact_total(pair, len(column)) is None
+
+
+def test_small_counts_show_a_subtotal_in_two_columns(tmp_path):
+    rows = ["p,1,2,0.5", "q,2,2,0.5", "p,1,1,0.5", "Osa,4,5,0.5"]
+    rows += ["p,3,1,0.5", "q,1,1,0.5", "p,2,1,0.5", "Osa,6,3,0.5"]
+    with pytest.raises(ValueError, match=r"data row 4 .* is a total"):
+        load(save(tmp_path, rows), target="y")
