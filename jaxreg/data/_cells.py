@@ -64,6 +64,8 @@ class Cells:
 
     def select(self, names: Collection[str], expression: str) -> dict[str, np.ndarray]:
         """An SQL expression of the cell `v`, never NULL, for every row of those columns."""
+        if not names:
+            return {}
         slots = np.zeros(len(self.header), np.intp)
         slots[[self.places[name] for name in names]] = np.arange(len(names))
         query = f"SELECT index, place, {expression} AS result FROM {self.among(names)}"
@@ -72,6 +74,12 @@ class Cells:
         columns = np.empty((len(names), self.length), found["result"].dtype)
         columns[slots[found["place"]], found["index"]] = found["result"]
         return dict(zip(names, columns, strict=True))
+
+    def having(self, names: Collection[str], condition: str) -> list[str]:
+        """Those of the columns in which some cell `v` meets an SQL condition."""
+        query = f"SELECT DISTINCT place FROM {self.among(names)} AND ({condition})"
+        places = {place for (place,) in self.database.execute(query).fetchall()} if names else ()
+        return [name for name in names if self.places[name] in places]
 
     def row(self, index: int) -> list[str]:
         query = f"SELECT v FROM cells WHERE index = {index} ORDER BY place"

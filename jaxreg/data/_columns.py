@@ -48,8 +48,10 @@ def holding_text(cells: Cells, names: Collection[str]) -> set[str]:
     text = _unlike(cells, f"FROM {cells.among(names)}", _LIKE_A_NUMBER)
     if cells.options.rules < 4:
         return text
-    text = _unlike(cells, f"SELECT DISTINCT place, v FROM {cells.among(text)}", _AMOUNT)
-    return text | _codes(cells, [name for name in names if cells.is_string.get(cells.places[name])])
+    if text:
+        text = _unlike(cells, f"SELECT DISTINCT place, v FROM {cells.among(text)}", _AMOUNT)
+    strings = [name for name in names if cells.is_string.get(cells.places[name])]
+    return text | _codes(cells, strings) if strings else text
 
 
 def _unlike(cells: Cells, values: str, pattern: str) -> set[str]:
@@ -107,7 +109,9 @@ def numbers(cells: Cells, names: Sequence[str]) -> Columns:
         if np.isinf(values).any():
             raise _unreadable(cells, name, np.isinf(values))
     names = [name for name in names if name not in columns]
-    readings = {mark: cells.select(names, _number(mark)) for mark in marks}
+    readings = {marks[0]: cells.select(names, _number(marks[0]))}
+    if options.decimal == "auto":
+        readings["comma"] = _with_commas(cells, readings["point"])
     sure, doubtful = {}, []
     for name in names:
         failures = {mark: np.isinf(readings[mark][name]) for mark in marks}
@@ -125,7 +129,7 @@ def numbers(cells: Cells, names: Sequence[str]) -> Columns:
     commas = [name for name in sure if sure[name] == "comma"]
     is_proved = bool(known and known.decimal == "comma")
     if doubtful and commas and not is_proved:
-        is_proved = options.rules < 3 or any(map(np.any, cells.select(commas, _HAS_POINT).values()))
+        is_proved = options.rules < 3 or bool(cells.having(commas, _HAS_POINT))
     for name, has_point in cells.select(doubtful, _HAS_POINT).items():
         point, comma = readings["point"][name], readings["comma"][name]
         differs = np.nan_to_num(point) != np.nan_to_num(comma)
@@ -150,6 +154,18 @@ def numbers(cells: Cells, names: Sequence[str]) -> Columns:
     return Columns(columns, {}, decimal, _percentages(cells, columns))
 
 
+def _with_commas(cells: Cells, with_points: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The same columns with decimal commas. That is slow, so it is done only where it matters."""
+    fitting = [name for name, values in with_points.items() if not np.isinf(values).any()]
+    # One unfit cell rules a column out, and its first rows usually have one.
+    ruled_out = cells.having(fitting, f"CASE WHEN index < 5 THEN isinf({_number('comma')}) END")
+    columns = dict.fromkeys(ruled_out, np.full(cells.length, np.inf))
+    # A column with neither mark reads alike in both ways.
+    rest = [name for name in with_points if name not in columns]
+    marked = cells.having(rest, "contains(v, '.') OR contains(v, ',')")
+    return with_points | columns | cells.select(marked, _number("comma"))
+
+
 def _number(decimal: str) -> str:
     """SQL for a cell with this decimal mark: NaN if it is missing, and infinite if it is unfit."""
     mark, other = ".," if decimal == "point" else ",."
@@ -168,7 +184,9 @@ def _percentages(cells: Cells, columns: dict[str, np.ndarray]) -> list[str]:
     """The columns of percentages. All must keep to one unit, and fit float32."""
     symbol = rf"if({_PLAIN} IS NULL, greatest(unicode(regexp_extract(v, '[\p{{Sc}}%]')), 0), 0)"
     found, before = [], cells.known.percentages if cells.known else []
-    for name, units in cells.select(columns, symbol).items():
+    symbols = cells.select(cells.having(columns, f"{_PLAIN} IS NULL"), symbol)
+    for name in columns:
+        units = symbols.get(name, np.zeros(1, int))
         size, unit = np.abs(columns[name]), units[(units > 0).argmax()]
         # A currency may be left out, but 30 among percentages could be 0.3.
         if (is_odd := (units != unit) & (size > 0) & ((units > 0) | (unit == ord("%")))).any():

@@ -82,7 +82,8 @@ def rows_below(
         if line < header.line:
             continue
         # Only a quote makes a row span lines, run to the end of the file, or swallow a separator.
-        if is_checked and (len(own) > 1 or len(row) < width or own[0].count('"') % 2):
+        is_quoted = is_checked and '"' in own[0]
+        if is_quoted and (len(own) > 1 or len(row) < width or own[0].count('"') % 2):
             _check_quotes(line, own, _mark(header.delimiter), width)
         if line == header.line:
             continue
@@ -126,7 +127,11 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[s
             own = [next(copy)]
             if reader.line_num > start:
                 own += itertools.islice(copy, reader.line_num - start)
-            yield start, [cell.strip(BLANKS) for cell in row], own
+            line = own[0]
+            # Most lines of numbers have nothing to strip, and this finds that out fastest.
+            if " " in line or '"' in line or "\t" in line or "\xa0" in line:
+                row = [cell.strip(BLANKS) for cell in row]
+            yield start, row, own
             start += len(own)
     except csv.Error as error:
         raise _stray_quote(start) from error
