@@ -1,8 +1,5 @@
 """Modules that hold a gate."""
 
-import contextlib
-import inspect
-import warnings
 from operator import call
 from typing import Generic, Literal, overload
 
@@ -18,21 +15,8 @@ from jaxreg._flax.signatures import check_named_axes, named_by
 from jaxreg._jax.remat import Remat
 from jaxreg.nnx._arguments import Rngs, next_key, resolve_flag
 from jaxreg.nnx._gated import Gated, Skipping
+from jaxreg.nnx._hidden import refuse_hidden_variables
 from jaxreg.nnx._in_place import run
-
-
-def _warn_if_hiding_a_module(*parts: object) -> None:
-    """A stored function keeps the original module, so NNX transformations would miss it."""
-    for part in filter(inspect.isroutine, parts):
-        held = [getattr(part, "__self__", None)]
-        with contextlib.suppress(TypeError, ValueError):  # A built-in, or a cell not yet filled.
-            held += inspect.getclosurevars(part).nonlocals.values()
-        if any(isinstance(value, nnx.Module) for value in held):
-            warnings.warn(
-                f"{part.__name__} closes over a module, whose parameters will get no gradient "
-                "from this call. Pass the module itself, or use jaxreg.nnx.residual.",
-                stacklevel=2,
-            )
 
 
 def _stored(rate: RateLike) -> RateLike:
@@ -47,6 +31,10 @@ class _Wrapper(Skipping, Generic[HasAux]):
 
     def _gated_blocks(self) -> dict[tuple[str | int, ...], bool]:
         return {(self._inner,): False}
+
+    def _check_functions(self) -> None:
+        for name in (self._inner, "shortcut"):
+            refuse_hidden_variables(name, getattr(self, name))
 
     # fmt: off
     @overload
@@ -95,6 +83,7 @@ class _Wrapper(Skipping, Generic[HasAux]):
         Returns:
           The output, or `(output, aux)` with `has_aux`.
         """
+        self._check_functions()  # Again, since a global or a closure may have been filled since.
         options, inner = self._gate_options(deterministic), getattr(self, self._inner)
         check_named_axes([inner], options.in_axes)
         named = named_by(inner, len(args), deterministic=options.deterministic, rngs=rngs)
@@ -115,7 +104,8 @@ class Residual(_Wrapper[HasAux]):
     statistics and RNG counters.
 
     Args:
-      branch: A module or a function, called as `branch(x, *args, **kwargs)`.
+      branch: A module or a function, called as `branch(x, *args, **kwargs)`. A function may not
+        reach NNX variables by itself, since they would get no gradient.
       shortcut: A module or a function of `x`. The default is `x` itself.
       deterministic: True at inference. `train()`, `eval()` and `nnx.view` set it.
       rng_collection: The RNG stream that gates are drawn from.
@@ -154,9 +144,9 @@ class Residual(_Wrapper[HasAux]):
         super().__init__(deterministic, rng_collection, rngs)
         self._configure(mode, scaling, execution, has_aux, in_axes, aux_axes, axis_name, remat)
         self.rate = _stored(rate)
-        _warn_if_hiding_a_module(branch, shortcut)
         self.branch = branch
         self.shortcut = shortcut
+        self._check_functions()
 
 
 class LayerDrop(_Wrapper[HasAux]):
@@ -199,8 +189,8 @@ class LayerDrop(_Wrapper[HasAux]):
         super().__init__(deterministic, rng_collection, rngs)
         self._configure(mode, scaling, execution, has_aux, in_axes, aux_axes, axis_name, remat)
         self.rate = _stored(rate)
-        _warn_if_hiding_a_module(layer)
         self.layer = layer
+        self._check_functions()
 
 
 class DropPath(Gated):

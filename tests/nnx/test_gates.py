@@ -133,10 +133,6 @@ def test_a_closed_over_module_is_refused(execution):
     before = state_of(branch)
     with pytest.raises(ValueError, match=r"closes over.*Residual"):
         jaxreg.residual(KEY, branch, X, deterministic=False, **options)
-    with pytest.warns(UserWarning, match="no gradient"):
-        block = ours.Residual(lambda x: branch(x), rngs=nnx.Rngs(0), **options)
-    with pytest.raises(ValueError, match="closes over"):
-        block(X)
     assert_close(state_of(branch), before)
 
 
