@@ -17,10 +17,20 @@ from jaxreg._depth.gate.options import GatesLike
 from jaxreg._depth.gate.rates import RatesLike, checked_rates
 from jaxreg._depth.gate.rows import by_name
 from jaxreg._depth.stack.layers import Stack
+from jaxreg._flax.closures import refuse_captured_state
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._flax.signatures import blocks_of, call_block, check_named_axes, takes_scale
 from jaxreg._jax.remat import Remat
 from jaxreg.linen._arguments import gate_options, offered_flag
+
+_HOW_TO_SHARE = (
+    "To share its weights, make them with self.param outside the stack, and pass them as an "
+    "argument of the call."
+)
+_CHANGES_OUTSIDE = (
+    "The layer creates or changes the variables of a module outside the stack, such as one that "
+    f"it gets as an argument. For a copy in each layer, build it inside the layer. {_HOW_TO_SHARE}"
+)
 
 
 class LayerStack(nn.Module, Generic[HasAux]):
@@ -157,7 +167,8 @@ class LayerStack(nn.Module, Generic[HasAux]):
 
                 # Linen's counters start again for each block, so its keys must differ.
                 keys = jax.tree.map(lambda key: jax.random.fold_in(key, index), own["rngs"])
-                y, after = pure(own["variables"], keys if index else own["rngs"], call)
+                with refuse_captured_state(_CHANGES_OUTSIDE):
+                    y, after = pure(own["variables"], keys if index else own["rngs"], call)
                 return y, own | {"variables": after}
 
             state = {
@@ -192,8 +203,7 @@ def _refuse_sharing(layer: nn.Module) -> None:
             raise ValueError(
                 f"The layer holds {'/'.join(module.path)}, which was built outside it, so all "
                 "layers would seem to share it while each had a copy. For a copy in each layer, "
-                "build it inside the layer, or with parent=None. To share its weights, make them "
-                "with self.param outside the stack, and pass them as an argument of the call."
+                f"build it inside the layer, or with parent=None. {_HOW_TO_SHARE}"
             )
 
 

@@ -162,3 +162,25 @@ def test_a_module_from_outside_the_layer_is_never_copied_in_silence(used_first):
         jax.eval_shape(Model().init, KEY, x)
     shapes = jax.eval_shape(lambda: Model().init(KEY, x, parent=None))
     assert shapes["params"]["Holder_0"]["dense"]["kernel"].shape == (3, 4, 4)
+
+
+def test_a_module_as_an_argument_is_told_how_to_share_weights():
+    class Layer(nn.Module):
+        def __call__(self, x, scale, shared):
+            return x + scale * (shared(x) if callable(shared) else x @ shared)
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, way):
+            stack = LayerStack(Layer(parent=None), 3, rates=0.2, mode="batch", deterministic=True)
+            dense, kernel = nn.Dense(4), self.param("kernel", nn.initializers.ones, (4, 4))
+            ways = {"module": dense, "function": lambda x: dense(x), "weights": kernel}
+            return stack(x, shared=ways[way])
+
+    x = np.ones((2, 4), np.float32)
+    for way in ("module", "function"):
+        with pytest.raises(ValueError, match=r"outside the stack.*self\.param") as caught:
+            Model().init(KEY, x, way)
+        assert "Residual" not in str(caught.value)
+    y, variables = Model().init_with_output(KEY, x, "weights")
+    assert (y == 5**3).all() and list(variables["params"]) == ["kernel"]
