@@ -22,8 +22,13 @@ def url_scheme(path: str | os.PathLike[str]) -> str | None:
 
 def damaged_name(path: AnyPath) -> AnyPath:
     """A free name under which to keep a damaged file or folder."""
+    return free_name(path, "damaged")
+
+
+def free_name(path: AnyPath, label: str) -> AnyPath:
+    """`NAME.label`, or if that is taken `NAME.label-2`, and so on."""
     suffixes = itertools.chain([""], (f"-{i}" for i in itertools.count(2)))
-    names = (path.parent / f"{path.name}.damaged{suffix}" for suffix in suffixes)
+    names = (path.parent / f"{path.name}.{label}{suffix}" for suffix in suffixes)
     return next(name for name in names if not name.exists())
 
 

@@ -31,8 +31,8 @@ class Checkpoints:
     several hosts, every process makes the same calls.
 
     Args:
-      directory: The folder, which is created if need be. Give a URL as a string.
-      keep: How many of the latest steps to keep. None keeps them all.
+      directory: The folder, which is created if need be. `~` is your home. Give a URL as a string.
+      keep: How many of the latest intact steps to keep. None keeps them all.
       read_only: True to read a folder that another run is writing, and change nothing in it.
 
     Example:
@@ -56,11 +56,12 @@ class Checkpoints:
         if "://" not in path:
             if url_scheme(path):
                 raise ValueError(f"{path} is a URL that has lost a slash. Pass it as a string.")
-            path = os.path.abspath(path)
+            path = os.path.abspath(os.path.expanduser(path))
         self._directory = epath.Path(path)
         if not read_only:
             on_first_host(lambda: self._directory.mkdir(parents=True, exist_ok=True))
         self._store = Store(self._directory)
+        self._has_joined = False  # Whether it has saved or restored a step of the folder's run.
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +87,7 @@ class Checkpoints:
     def save(self, state: PyTree, info: _steps.Json = None) -> None:
         """Stores `state` under its step.
 
-        If the folder has later steps, they stay, and there is a warning.
+        A folder holds one run. To go back to an earlier step of it, call `rewind` first.
 
         Args:
           state: A `TrainState`.
@@ -94,10 +95,10 @@ class Checkpoints:
 
         Raises:
           FloatingPointError: If a parameter is not finite. Nothing is written.
-          OSError: If the step is there already, the folder is `read_only`, or the write fails.
+          OSError: If the folder has this step, a later one or another run, if it is `read_only`,
+            or if the write fails.
         """
-        if self._read_only:
-            raise io.UnsupportedOperation(f"{self._directory} was opened with read_only=True.")
+        self._require_writable()
         step, arrays = checks.count("state.step", int(state.step), 0), _named(state)
         require_finite(state.params, step)
         # Orbax cannot store an array of size zero.
@@ -106,32 +107,66 @@ class Checkpoints:
         header = {"format": _steps.FORMAT, "info": info, "empty": empty}
         json.dumps(header)  # Fails before anything is written, and in every process.
         try:
-            latest = on_first_host(lambda: self._make_room(step))
+            if not self._has_joined and "key" in stored:
+                self._refuse_another_run(stored["key"])
+            on_first_host(lambda: self._make_room(step))
             self._store.write(self._directory / str(step), stored, header)
         except (OSError, ValueError) as error:
             raise OSError(
                 f"Could not save step {step} in {self._directory}; earlier checkpoints are "
                 f"intact. {_cause(error)}"
             ) from error
+        self._has_joined = True
         if self._keep:
-            on_first_host(functools.partial(_steps.prune, self._directory, step, self._keep))
-        if latest > step:
-            warnings.warn(
-                f"Saved step {step}, but {self._directory} has step {latest}, which stays and is "
-                "the one to be restored. Give a new run a new folder.",
-                stacklevel=2,
-            )
+            prune = functools.partial(_steps.prune, self._directory, step, self._keep)
+            for message in on_first_host(prune):
+                warnings.warn(message, stacklevel=2)
 
-    def _make_room(self, step: int) -> int:
-        """Checks that saving `step` overwrites nothing, and returns the highest other step."""
+    def rewind(self, step: int) -> None:
+        """Goes back to `step`, so that `restore` and `save` pass over all later steps.
+
+        Nothing is deleted: each later step is renamed to `STEP.rewound`, and stays there.
+
+        Args:
+          step: The last step that still counts. The folder need not have it.
+        """
+        self._require_writable()
+        step = checks.count("step", int(step), 0)
+        on_first_host(lambda: _steps.rewind(self._directory, step))
+
+    def _require_writable(self) -> None:
+        if self._read_only:
+            raise io.UnsupportedOperation(f"{self._directory} was opened with read_only=True.")
+
+    def _refuse_another_run(self, key: Leaf) -> None:
+        """A run's key never changes. A run with another would prune this one's steps as its own."""
+        step = on_first_host(lambda: _steps.newest_intact(self._directory))
+        if step is None:
+            return
+        folder = self._directory / str(step)
+        if self._store.shapes(folder).get("key") == key.shape:
+            found = self._store.read(folder, {"key": np.zeros(key.shape, key.dtype)})["key"]
+            if np.array_equal(found, key):
+                return
+        raise FileExistsError(
+            f"Its step {step} is of another run, with another key. Give a new run a new folder. To "
+            "go on from that step with a new key, restore it through these Checkpoints first."
+        )
+
+    def _make_room(self, step: int) -> None:
+        """Checks that saving `step` overwrites nothing, and that `restore` would find it."""
+        folder, steps = self._directory / str(step), _steps.listed(self._directory)
+        if step in steps and not _steps.inspect(folder)[1]:
+            raise FileExistsError(f"Step {step} already exists.")
+        if steps and steps[-1] > step:
+            raise FileExistsError(
+                f"It has step {steps[-1]}, which restore would take instead. Give a new run a new "
+                f"folder. To go back on purpose, call rewind({step}) first, which keeps the later "
+                "steps under other names."
+            )
         _steps.remove_unfinished(self._directory)
-        steps = _steps.listed(self._directory)
         if step in steps:
-            _, damage = _steps.inspect(self._directory / str(step))
-            if not damage:
-                raise FileExistsError(f"Step {step} already exists.")
-            _steps.set_aside(self._directory / str(step))
-        return max(steps, default=step)
+            _steps.set_aside(folder)
 
     def restore(self, like: State) -> tuple[State, _steps.Json]:
         """Reads the newest intact checkpoint.
@@ -163,6 +198,7 @@ class Checkpoints:
                 continue
             state = _rebuilt(like, arrays)
             self._pass_over({s: cause for s, cause in damaged.items() if s > step}, step)
+            self._has_joined = True
             return state, info
         if damaged:
             causes = "; ".join(f"step {step}: {cause}" for step, cause in damaged.items())

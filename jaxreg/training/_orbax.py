@@ -52,7 +52,7 @@ class Store:
             else ocp.RestoreArgs(restore_type=np.ndarray)
             for name, leaf in wanted.items()
         }
-        args = ocp.args.PyTreeRestore(wanted, restore_args=how)
+        args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
         return self._reader.restore(folder / "state", args=args)
 
     def close(self) -> None:

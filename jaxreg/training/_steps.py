@@ -12,7 +12,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxreg._core.files import Damaged, damaged_name, read_object
+from jaxreg._core.files import Damaged, damaged_name, free_name, read_object
 
 Json = Any
 
@@ -106,7 +106,35 @@ def remove_unfinished(directory: epath.Path) -> None:
             path.rmtree()
 
 
-def prune(directory: epath.Path, saved: int, keep: int) -> None:
-    """Keeps `keep` steps up to the one just saved, and every later one."""
-    for step in [step for step in listed(directory) if step <= saved][:-keep]:
-        (directory / str(step)).rmtree()
+def newest_intact(directory: epath.Path) -> int | None:
+    steps = reversed(listed(directory))
+    return next((step for step in steps if not inspect(directory / str(step))[1]), None)
+
+
+def rewind(directory: epath.Path, last: int) -> None:
+    for step in reversed(listed(directory)):
+        if step > last:
+            folder = directory / str(step)
+            folder.rename(free_name(folder, "rewound"))
+
+
+def prune(directory: epath.Path, saved: int, keep: int) -> list[str]:
+    """Keeps the last `keep` intact steps. Returns a warning for each damaged one among them."""
+    earlier = [directory / str(step) for step in listed(directory) if step < saved]
+    intact, warnings = 1, []
+    # Checking a step reads all of it, so this stops once nothing is left to delete.
+    while intact < keep < intact + len(earlier):
+        folder = earlier.pop()
+        _, damage = inspect(folder)
+        if damage:
+            set_aside(folder)
+            warnings.append(
+                f"Step {folder.name} in {directory} is damaged: {damage}. Its files are kept, and "
+                "so is an earlier step in its place."
+            )
+        else:
+            intact += 1
+    if intact == keep:
+        for folder in earlier:
+            folder.rmtree()
+    return warnings

@@ -76,17 +76,47 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_a_later_step_never_goes_for_an_earlier_one(tmp_path):
+@pytest.mark.parametrize(("seed", "step"), [(0, 3), (1, 3), (1, 200)])
+def test_a_new_run_cannot_write_among_the_steps_of_another(tmp_path, seed, step):
+    with Checkpoints(tmp_path, keep=1) as first:
+        first.save(make(0, 100))
+    with Checkpoints(tmp_path, keep=1) as second:
+        with pytest.raises(OSError, match=f"save step {step} .* step 100.* a new folder"):
+            second.save(make(seed, step))
+        assert names(tmp_path) == ["100"]
+        second.save(make(0, 101))  # The first run may go on.
+    assert names(tmp_path) == ["101"]
+
+
+def test_going_back_on_purpose_loses_nothing(tmp_path):
     with Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(make(0, 100))
-        checkpoints.save(make(0, 200))
-        for step in (10, 20, 30):
-            with pytest.warns(UserWarning, match=f"Saved step {step}, but .* has step 200"):
-                checkpoints.save(make(0, step))
+        for step in (100, 200):
+            checkpoints.save(make(0, step), "first try")
         with pytest.raises(OSError, match="Step 200 already exists"):
-            checkpoints.save(make(1, 200))
-        chex.assert_trees_all_equal(raw(checkpoints.restore(make(2))[0]), raw(make(0, 200)))
-    assert names(tmp_path) == ["100", "20", "200", "30"]
+            checkpoints.save(make(0, 200))
+        with pytest.raises(OSError, match=r"has step 200.*rewind\(150\)"):
+            checkpoints.save(make(0, 150))
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.rewind(100)
+        assert checkpoints.restore(make(2))[0].step == 100
+        for step in (150, 200):
+            checkpoints.save(make(1, step), "second try")  # With a new key, to escape a spike.
+        chex.assert_trees_all_equal(raw(checkpoints.restore(make(2))[0]), raw(make(1, 200)))
+        checkpoints.rewind(150)
+    assert names(tmp_path) == ["150", "200.rewound", "200.rewound-2"]
+    (tmp_path / "200.rewound").rename(tmp_path / "200")
+    with Checkpoints(tmp_path, read_only=True) as checkpoints:
+        assert checkpoints.restore(make(2))[1] == "first try"
+        with pytest.raises(OSError, match="read_only"):
+            checkpoints.rewind(0)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with Checkpoints("~/ck") as checkpoints:
+        checkpoints.save(make(0, 1))
+    assert names(tmp_path) == ["home"] and names(tmp_path / "home/ck") == ["1"]
 
 
 def test_keep_is_a_count_or_none(tmp_path):
@@ -211,6 +241,11 @@ with Checkpoints(folder) as checkpoints:
         (folder / "1/info/metadata").write_text("")
     with pytest.warns(UserWarning, match="Step 1 .* damaged"):
         state, info = checkpoints.restore(make(0.0))
+with Checkpoints(folder) as checkpoints:
+    with pytest.raises(OSError, match="another run"):
+        checkpoints.save(state._replace(step=2, key=jax.random.key(1)))
+    checkpoints.save(state._replace(step=2))
+    checkpoints.rewind(0)
 print("restored", state.params["w"], info)
 """
 
@@ -223,4 +258,4 @@ def test_two_processes_save_a_fresh_state_and_agree_on_damage(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert names(tmp_path) == ["0", "1.damaged"]
+    assert names(tmp_path) == ["0", "1.damaged", "2.rewound"]

@@ -105,6 +105,16 @@ def test_a_save_keeps_the_damaged_step_that_it_replaces(folder):
     assert sorted(path.name for path in folder.iterdir()) == ["1", "2", "2.damaged", "2.damaged-2"]
 
 
+def test_a_damaged_step_does_not_count_towards_keep(folder):
+    (folder / "2/info/metadata").write_text("")
+    with Checkpoints(folder) as checkpoints:
+        with pytest.warns(UserWarning, match="Step 2 .* is damaged"):
+            checkpoints.save(make(3))
+        assert sorted(path.name for path in folder.iterdir()) == ["1", "2.damaged", "3"]
+        checkpoints.save(make(4))
+    assert sorted(path.name for path in folder.iterdir()) == ["2.damaged", "3", "4"]
+
+
 def test_with_no_intact_step_nothing_moves_and_nothing_starts_afresh(folder):
     empty(folder / "1")
     (folder / "2/info/metadata").write_text("")
