@@ -2,7 +2,9 @@
 
 Flax's `sow` adds to the variable that it finds, and stores the result like any other state. A loss
 that `init` had sown would then be counted again in every step. Nothing marks such a variable, so a
-model that may hold one is first traced, without being run, to see what it sows.
+model that may hold one is first traced, without being run, to see what it sows. That
+survey breaks off as soon as the model has added to a stored value, before the objective can read
+the sum, and starts again without that value.
 
 `flax.nnx` is imported only for an NNX model, since it does not load on every version of JAX.
 """
@@ -32,6 +34,10 @@ Flat = dict[Path, PyTree]
 Run = Callable[[Flat], tuple[PyTree, Flat]]
 
 _serial = itertools.count()
+
+
+class _Stale(Exception):
+    """Breaks off a survey in which the model may have added to a value of an earlier call."""
 
 
 def from_nnx(
@@ -71,6 +77,10 @@ def from_nnx(
     rngs = jax.eval_shape(lambda state: state, rngs)
     may_be_sown = nnx.All(nnx.Variable, nnx.Not((nnx.Param, nnx.BatchStat, nnx.Cache)))
     suspects = [path for path, _ in nnx.to_flat_state(nnx.filter_state(model_state, may_be_sown))]
+    modules = dict(nnx.iter_modules(model))
+    owners = {
+        path[:-1]: _noting(type(modules[path[:-1]])) for path in suspects if path[:-1] in modules
+    }
 
     def raw(variable: PyTree) -> PyTree:
         """The value, past any hooks. A model can also hold bare arrays."""
@@ -89,37 +99,48 @@ def from_nnx(
         variables = dict(nnx.to_flat_state(model_state))
         stored = {path: raw(variable) for path, variable in variables.items()}
 
-        def build() -> tuple[nnx.Module, dict[Path, nnx.Module]]:
+        def build(given: Flat) -> nnx.Module:
             model = nnx.merge(graphdef, params, reseeded(rngs, key), model_state, copy=True)
-            return model, dict(nnx.iter_modules(model))
-
-        def run(given: Flat) -> tuple[PyTree, Flat]:
-            model, modules = build()
+            modules = dict(nnx.iter_modules(model))
             for path in stored.keys() - given.keys():
                 delattr(modules[path[:-1]], str(path[-1]))
+            return model
+
+        def run(given: Flat) -> tuple[PyTree, Flat]:
+            model = build(given)
             result = objective(model, *args, **step)
             after = nnx.to_flat_state(nnx.state(model))
             return result, {path: raw(variable) for path, variable in after}
 
-        sown: set[Path] = set()
+        def known_as_sown() -> set[Path]:
+            return {
+                path
+                for path in suspects
+                if path[:-1] in owners and path[-1] in _sown_names[owners[path[:-1]]]
+            }
 
         def survey() -> None:
-            model, modules = build()
-            owners = {path[:-1]: modules[path[:-1]] for path in suspects if path[:-1] in modules}
-            for owner in owners.values():
-                owner.__class__ = _noting(type(owner))
+            model = build(_without(stored, known_as_sown()))
+            for path, module in list(nnx.iter_modules(model)):
+                if path in owners:
+                    module.__class__ = owners[path]
             objective(model, *args, **step)
-            sown.update(
-                (*path, name) for path, owner in owners.items() for name in _sown_names[type(owner)]
-            )
 
-        if suspects:
-            jax.eval_shape(survey)
-        result, values = _afresh(run, stored, sown & stored.keys())
+        while suspects and not _finishes(survey):
+            pass  # Each try that breaks off has noted one more name.
+        result, values = _afresh(run, stored, known_as_sown())
         kept = {path: holding(variables[path], value) for path, value in values.items()}
         return _returned(result, nnx.from_flat_state(kept))
 
     return _asking_like(objective, loss_fn), params, model_state
+
+
+def _finishes(survey: Callable[[], None]) -> bool:
+    try:
+        jax.eval_shape(lambda: survey())  # A new function, so that JAX traces it again.
+    except _Stale:
+        return False
+    return True
 
 
 # Kept for each class, since an `nnx.jit` that reuses an earlier trace does not call `sow` again.
@@ -134,8 +155,10 @@ def _noting(kind: Any) -> type:
         def sow(self, *args: object, **kwargs: object) -> bool:
             given = inspect.signature(super().sow).bind(*args, **kwargs).arguments
             # With no `init_fn`, a `reduce_fn` has only the stored value to start from.
-            if "init_fn" in given or "reduce_fn" not in given:
+            starts_afresh = "init_fn" in given or "reduce_fn" not in given
+            if starts_afresh and given["name"] not in _sown_names[Noting]:
                 _sown_names[Noting].add(given["name"])
+                raise _Stale
             return super().sow(*args, **kwargs)
 
     return Noting
@@ -209,50 +232,75 @@ def from_linen(
 
 
 def _sown_in_linen(run: Callable[[Flat], None], stored: Flat) -> set[Path]:
-    """`variable` always reserves its name, `put_variable` never, and `sow` only if it is new."""
     if all(path[0] == "batch_stats" for path in stored):
         return set()
-    suspects = _written(run, stored, reserved=False, among=stored)
-    if not suspects:
-        return suspects
-    return _written(run, _without(stored, suspects), reserved=True, among=suspects)
+    return _LinenSurvey(run, stored).sown
 
 
-def _written(
-    run: Callable[[Flat], None], given: Flat, *, reserved: bool, among: Collection[Path]
-) -> set[Path]:
-    """The variables that a module writes in `run(given)`, having `reserved` their names or not."""
-    # Names and not paths, since `linen.jit` shares one trace between modules.
-    names: set[tuple[str, str]] = set()
+class _LinenSurvey:
+    """Tells the three ways in which a model writes `variables` apart, by how it treats their names.
 
-    def own(module: linen.Module) -> dict[tuple[str, str], list[object]]:
+    `variable` always reserves its name, `put_variable` never, and `sow` only if it is new. So what
+    is written with no reservation is `undeclared`, and is left out of the next try. If its name is
+    reserved then, it is `sown`.
+    """
+
+    def __init__(self, run: Callable[[Flat], None], variables: Flat) -> None:
+        self._variables, self._depth = variables, 0
+        # Names and not paths, since `linen.jit` shares one trace between modules.
+        self._reserved: set[tuple[str, str]] = set()
+        self._unreserved: set[tuple[str, str]] = set()
+        self.undeclared: set[Path] = set()
+        with linen.intercept_methods(self._watch):
+            while not _finishes(lambda: run(_without(variables, self.undeclared))):
+                self.undeclared = self._named(self._unreserved)
+                self._reserved.clear()
+        self.sown = self.undeclared & self._named(self._reserved)
+
+    def _named(self, names: set[tuple[str, str]]) -> set[Path]:
         return {
-            (collection, name): jax.tree.leaves(value)
-            for collection, values in module.variables.items()
-            if collection != "params"
-            for name, value in values.items()
+            path for path in self._variables if any((path[0], name) in names for name in path[1:])
         }
 
-    def watch(
+    def _watch(
+        self,
         call: Callable[..., object],
         args: Sequence[object],
         kwargs: Mapping[str, object],
         context: linen.module.InterceptorContext,
     ) -> object:
-        module, scope = context.module, context.module.scope
-        if scope is None:
+        module = context.module
+        if module.scope is None:
             return call(*args, **kwargs)
-        before, result = own(module), call(*args, **kwargs)
-        for (collection, name), leaves in own(module).items():
-            is_new = list(map(id, leaves)) != list(map(id, before.get((collection, name), ())))
-            is_child = None in scope.reservations.get(name, ())
-            if is_new and not is_child and scope.name_reserved(name, collection) == reserved:
-                names.add((collection, name))
-        return result
+        before, failed = _own_variables(module), True
+        self._depth += 1
+        try:
+            result = call(*args, **kwargs)
+            failed = False
+            return result
+        finally:
+            self._depth -= 1
+            self._note_writes(module, before)
+            # The objective is about to get control, or the model itself has tripped over a value.
+            if (failed or not self._depth) and self._named(self._unreserved) != self.undeclared:
+                raise _Stale
 
-    with linen.intercept_methods(watch):
-        jax.eval_shape(lambda: run(given))
-    return {path for path in among if any((path[0], name) in names for name in path[1:])}
+    def _note_writes(self, module: Any, before: dict[tuple[str, str], list[object]]) -> None:
+        for (collection, name), leaves in _own_variables(module).items():
+            is_new = list(map(id, leaves)) != list(map(id, before.get((collection, name), ())))
+            is_child = None in module.scope.reservations.get(name, ())
+            if is_new and not is_child:
+                is_reserved = module.scope.name_reserved(name, collection)
+                (self._reserved if is_reserved else self._unreserved).add((collection, name))
+
+
+def _own_variables(module: linen.Module) -> dict[tuple[str, str], list[object]]:
+    return {
+        (collection, name): jax.tree.leaves(value)
+        for collection, values in module.variables.items()
+        if collection != "params"
+        for name, value in values.items()
+    }
 
 
 def _refuse_new_state(run: Callable[[Flat], None], after: Flat, stored: Flat) -> None:
@@ -264,7 +312,7 @@ def _refuse_new_state(run: Callable[[Flat], None], after: Flat, stored: Flat) ->
         and path[0] not in ("intermediates", "perturbations")
         and type(value) is not tuple
     }
-    if new and (missing := new - _written(run, after, reserved=False, among=new)):
+    if new and (missing := new - _LinenSurvey(run, after).undeclared):
         raise ValueError(
             f"variables lacks {'/'.join(min(missing))}, which the model uses. Pass all that "
             "model.init returned, and not only its params."
@@ -282,7 +330,7 @@ def _afresh(run: Run, stored: Flat, sown: set[Path]) -> tuple[PyTree, Flat]:
     """The result of a call that starts with nothing sown, and the new values of `stored`."""
     result, after = run(_without(stored, sown))
     # A value with a `reduce_fn` of its own goes on as a tally, which the objective must not see.
-    tuples = {path for path in sown if type(stored[path]) is tuple}
+    tuples = {path for path in sown if type(stored[path]) in (tuple, list)}
     if sown != tuples:
         _, after = run(_without(stored, tuples))
     # New variables are left out, so that the state keeps its structure.

@@ -217,3 +217,42 @@ def test_a_counter_in_a_tuple_counts(is_jitted):
 
     call = (nnx.jit if is_jitted else lambda fn: fn)(lambda model: model())
     assert four_steps(*from_nnx(Counter(), lambda model, _: call(model)))[0] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("has_tally", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+def test_linen_code_can_unpack_the_one_value_that_a_layer_sows(inside, has_tally):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("losses", "lb", 2.0)
+            self.sow("seen", "tally", 1.0, **SUMMED)
+            if inside:
+                (_,) = self.get_variable("losses", "lb")
+            return x * self.param("w", nn.initializers.ones, ())
+
+    def objective(model, x):
+        model(x)
+        seen.append(len(model.variables["losses"]["lb"]))
+        (loss,) = model.variables["losses"]["lb"]
+        return loss
+
+    seen, variables = [], Model().init(KEY, X)
+    if not has_tally:
+        del variables["seen"]
+    assert four_steps(*from_linen(Model(), variables, objective))[0] == [2] * 4
+    assert set(seen) == {1}
+
+
+def test_an_nnx_objective_can_unpack_the_one_value_that_a_layer_sows():
+    class Fresh(NnxSower):
+        """No earlier test has surveyed this class."""
+
+    def objective(model, x):
+        model(x)
+        (first,), (second,) = (layer.lb.get_value() for layer in model.layers)
+        return first + second
+
+    model = nnx.Sequential(Fresh(), Fresh())
+    model(X)
+    assert four_steps(*from_nnx(model, objective))[0] == [2] * 4
