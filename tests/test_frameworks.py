@@ -160,6 +160,23 @@ def test_keras_counts_each_loss_once_and_writes_the_models_own_checkpoints(page,
     assert_close(fresh.get_weights(), model.get_weights())
 
 
+@pytest.mark.parametrize("mode", ["batch", "subset"])
+def test_keras_leaves_padding_out_of_the_loss(page, mode):
+    keras = page["keras"]
+    tokens, targets = np.array([[1, 0], [1, 0]]), np.array([[[1.0], [10.0]]] * 2)
+    inputs = keras.Input((2,), dtype="int32")
+    hidden = keras.layers.Embedding(2, 1, "zeros", mask_zero=True)(inputs)
+    y = keras.layers.Add()([hidden, keras.layers.Dense(1)(hidden)])
+    # With several outputs, each has its own mask or none.
+    unmasked = keras.layers.Embedding(2, 1, "zeros")(inputs)
+    for outputs, want in (y, 1), ({"a": unmasked, "b": y}, 50.5 + 1):
+        gated = page["Gated"](keras.Model(inputs, outputs), rate=0.0, mode=mode)
+        gated.compile(keras.optimizers.SGD(0.0), keras.tree.map_structure(lambda _: "mse", outputs))
+        data = tokens, keras.tree.map_structure(lambda _: targets, outputs)
+        assert_close(gated.fit(*data, verbose=0).history["loss"][0], want)
+        assert_close(gated.evaluate(*data, verbose=0, return_dict=True)["loss"], want)
+
+
 def test_a_module_that_the_model_closes_over_cannot_change():
     norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"gate_residuals.* of jaxreg\.nnx"):
