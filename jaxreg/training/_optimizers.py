@@ -15,6 +15,7 @@ from jax import lax
 from jax.tree_util import GetAttrKey, KeyPath
 
 from jaxreg._core.types import Params, PyTree
+from jaxreg.training._moments import Shapes, refuse_what_cannot_freeze, weight_of
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 Pattern = str | tuple[str, ...]
 Patterns = str | Sequence[Pattern]
 Block = frozenset[KeyPath]
-Shapes = dict[KeyPath, tuple[int, ...]]
 
 _VECTOR = re.compile(r"\b(bias(es)?|offset|beta|scale|gamma|gain|layerscale)\b")
 _NORM = re.compile(r"norm\b|\b(ln|bn)\b")
@@ -169,7 +169,7 @@ def freeze_dropped(
         whole tree.
 
     Returns:
-      An Optax optimiser.
+      An Optax optimiser. Its `init` raises `ValueError` if some of the state could not be frozen.
 
     Example:
       >>> import jax.numpy as jnp, optax
@@ -191,9 +191,10 @@ def freeze_dropped(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> optax.OptState:
-        _find_blocks(params, model, blocks, stacks)  # A wrong path fails here, before any step.
+        found = _find_blocks(params, model, blocks, stacks)
         state = inner.init(params)
-        _refuse_accumulation(state)
+        is_stacked = {path: stacked for paths, stacked in found for path in paths}
+        refuse_what_cannot_freeze(inner, params, state, is_stacked)
         return state
 
     def update(
@@ -206,10 +207,11 @@ def freeze_dropped(
             # Blocks come largest first, so the innermost gate rules.
             kept.update(dict.fromkeys(paths, was_kept))
 
+        weights = {path: grad.shape for path, grad in grads.items()}
+
         def choose(path: KeyPath, new: jax.Array, old: jax.Array | int) -> jax.Array:
-            # A moment lies in a copy of the parameters' tree, so its path ends with its weight's.
-            own = next((path[i:] for i in range(len(path) + 1) if path[i:] in grads), None)
-            if own not in kept or jnp.shape(new) != grads[own].shape:
+            own = weight_of(path, new, weights)
+            if own not in kept:
                 return new
             return jnp.where(lax.expand_dims(kept[own], range(kept[own].ndim, new.ndim)), new, old)
 
@@ -220,18 +222,6 @@ def freeze_dropped(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _refuse_accumulation(state: optax.OptState) -> None:
-    def accumulates(node: object) -> bool:
-        return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
-
-    if any(map(accumulates, jax.tree.leaves(state, is_leaf=accumulates))):
-        raise ValueError(
-            "optimizer accumulates gradients over steps, which a block would lose if it were "
-            "dropped at the last of them. Write optax.MultiSteps(freeze_dropped(optimizer, ...), "
-            "k), or use make_train_step's accumulate=k."
-        )
 
 
 def _find_blocks(

@@ -17,6 +17,7 @@ from jaxreg._core.checks import AxisName
 from jaxreg._core.placement import place_batch, place_state
 from jaxreg._core.types import Args, Batch, ModelState, Params, PyTree
 from jaxreg._cpu import call_rewritten, call_with_fast_scans
+from jaxreg.training._optax import evaluated_params, extra_arguments
 
 Metrics = dict[str, PyTree]
 # loss_fn(params, model_state, key, batch, *args[, step]) -> (loss, (model_state, metrics))
@@ -136,7 +137,8 @@ def make_train_step(
         the loss is not finite. If the function has a last parameter called `step`, with no
         default, it gets the number of steps taken so far. That is a traced integer from 0, as an
         Optax schedule takes it.
-      optimizer: Any Optax optimiser.
+      optimizer: An Optax optimiser. One that evaluates the loss again, as a line search, SAM or
+        Sophia does, gets the step's own batch and key.
       mesh: Devices to train on. The step splits each batch between them, keeps the shardings of
         arrays that are already on the mesh, and replicates the rest. On several hosts, give each
         the same whole batch, or a global `jax.Array`.
@@ -185,13 +187,14 @@ def make_train_step(
                 return gradient(params, state.model_state, key, batch)
             return _accumulated(gradient, params, state.model_state, key, batch, accumulate, weight)
 
-        grads, model_state, metrics = evaluate(state.params)
-        # Line searches and plateau schedules read these; other optimisers ignore them.
-        extra = {
-            "value": metrics["loss"],
-            "grad": grads,
-            "value_fn": lambda p: evaluate(p)[2]["loss"],
-        }
+        grads, model_state, metrics = evaluate(evaluated_params(state.params, state.opt_state))
+        extra = extra_arguments(
+            state.opt_state,
+            metrics["loss"],
+            grads,
+            loss_at=lambda params: evaluate(params)[2]["loss"],
+            gradient_at=lambda params: evaluate(params)[0],
+        )
         updates, opt_state = update(grads, state.opt_state, state.params, **extra)
         params = optax.apply_updates(state.params, updates)
         return TrainState(state.step + 1, state.key, params, opt_state, model_state), metrics

@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -258,3 +260,65 @@ def test_accumulation_outside_keeps_the_gradient_of_a_block_that_is_dropped_last
     for grads in np.array([[2.0, 0], [0, 0]]):
         updates, state = update(grads, state)
     assert updates.tolist() == [-1, 0]
+
+
+ADAFACTOR = optax.adafactor(0.1, min_dim_size_to_factor=3)
+SAM = functools.partial(optax.contrib.sam, adv_optimizer=optax.sgd(0.5))
+
+
+def two_steps(optimizer, params, second):
+    """The state after a step in which every block is kept, and the result of the next."""
+    update = jax.jit(optimizer.update)
+    first = update(params, optimizer.init(params), params)[1]
+    return first, *update(second, first, params)
+
+
+@pytest.mark.parametrize("inner", [ADAFACTOR, optax.novograd(0.1)], ids=["adafactor", "novograd"])
+def test_moments_of_another_shape_than_their_weight_freeze(inner):
+    params = {name: {"w": normal(3, 4), "b": normal(4)} for name in ("kept", "dropped")}
+    grads = {"kept": params["kept"], "dropped": jax.tree.map(jnp.zeros_like, params["dropped"])}
+    grads["kept"] = jax.tree.map(jnp.sin, grads["kept"])
+    first, updates, second = two_steps(freeze_dropped(inner, blocks="*"), params, grads)
+    _, plain_updates, plain = two_steps(inner, params, grads)
+    assert_close(updates, plain_updates | {"dropped": grads["dropped"]})
+    for (path, new), old, unfrozen in zip(
+        jax.tree.leaves_with_path(second), *map(jax.tree.leaves, (first, plain)), strict=True
+    ):
+        assert_close(new, old if "dropped" in jax.tree_util.keystr(path) else unfrozen)
+
+
+def test_adafactors_factors_freeze_in_one_layer_of_a_stack():
+    params = {"w": normal(2, 3, 4), "b": normal(2, 4)}
+    grads = jax.tree.map(lambda leaf: 2 * leaf.at[0].set(0), params)
+    (first, *_), _, (second, *_) = two_steps(freeze_dropped(ADAFACTOR, stacks=""), params, grads)
+    for moment, name in ("v_row", "w"), ("v_col", "w"), ("v", "b"):
+        old, new = getattr(first, moment)[name], getattr(second, moment)[name]
+        assert (new[0] == old[0]).all() and (new[1] > old[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("inner", "shape", "message"),
+    [
+        (optax.novograd(0.1), (2, 3, 4), r"nu\['w'\] of shape \(\) for all layers"),
+        (ADAFACTOR, (5, 2, 4), "for all layers"),  # It takes the layer axis for a factor.
+        (ADAFACTOR, (4, 4, 4), "for all layers"),  # The same, where the shapes do not show it.
+        (optax.flatten(ADAMW), (2, 3), "optax.flatten"),
+        (optax.sm3(0.1), (2, 3), "SM3"),
+        (optax.chain(optax.clip(1.0), SAM(ADAMW)), (2, 3), r"sam\(freeze_dropped"),
+        (optax.lookahead(ADAMW, 2, 0.5), (2, 3), r"lookahead\(freeze_dropped"),
+        (optax.lbfgs(), (2, 3), "L-BFGS"),
+    ],
+)
+def test_state_that_cannot_be_frozen_is_refused(inner, shape, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(freeze_dropped(inner, stacks="").init, {"w": np.ones(shape)})
+
+
+def test_sam_outside_undoes_the_ascent_of_a_block_that_is_then_dropped():
+    optimizer = SAM(freeze_dropped(sgd(), stacks=""))
+    params = jnp.ones(2)
+    state = optimizer.init(params)
+    for kept in np.array([[1, 1], [1, 0]]):
+        updates, state = optimizer.update(kept * params, state, params)
+        params += updates
+    assert_close(params, np.array([1 - 0.1 * (1.5 + 0.1), 1]))

@@ -59,6 +59,47 @@ def test_any_optimiser_lowers_the_loss(optimizer):
     assert losses[-1] < losses[0]
 
 
+def half_square(w, model_state, key, batch):
+    return w**2 / 2, (model_state, {})
+
+
+def weights_after(steps, optimizer, start=1.0, **options):
+    state, step = (
+        init_state(KEY, start, optimizer),
+        make_train_step(half_square, optimizer, **options),
+    )
+    for _ in range(steps):
+        state, _ = step(state, X)
+    return state.params
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_sam_descends_with_the_gradient_from_after_its_ascent(is_opaque, accumulate):
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5), opaque_mode=is_opaque)
+    for optimizer in sam, optax.chain(optax.clip(10.0), sam):
+        assert_close(weights_after(1 if is_opaque else 2, optimizer, accumulate=accumulate), 0.85)
+
+
+def test_sophia_divides_by_the_curvature():
+    options = {"b1": 0.0, "b2": 0.0, "gamma": 4.0, "weight_decay": 0.0}
+    # It knows no curvature in its first step, which is clipped to 1.
+    assert_close(weights_after(2, optax.contrib.sophia(0.1, **options)), 0.9 - 0.1 * 0.9 / 4)
+
+
+def test_lookahead_trains_the_fast_weights():
+    optimizer = optax.lookahead(optax.sgd(0.1), 2, 0.5)
+    params = weights_after(3, optimizer, optax.LookaheadParams.init_synced(1.0))
+    assert_close((params.slow, params.fast), (0.905, 0.905 * 0.9))
+    with pytest.raises(TypeError, match=r"optax\.lookahead.*init_synced"):
+        weights_after(1, optimizer)
+
+
+def test_an_optimiser_of_gradients_for_each_example_is_refused():
+    with pytest.raises(ValueError, match="dpsgd"):
+        weights_after(1, optax.contrib.dpsgd(0.1, 1.0, 1.0, 0))
+
+
 def test_keys_are_fresh_for_each_step_and_micro_batch_and_compile_once():
     def loss_fn(params, draws, key, batch):
         return params**2, (jnp.roll(draws, 1).at[0].set(jax.random.uniform(key)), {})
