@@ -55,7 +55,7 @@ def in_one_piece(arm: Traced) -> Callable[..., Any]:
     leaves a conditional whose predicate depends on the step. A test tells when JAX has mended this.
     """
 
-    def run(*args: object) -> Any:
+    def run(*args: Any) -> Any:
         traced = filter(is_traced, arm.jaxpr.consts)
         inputs = [value for value in traced if isinstance(jax.typeof(value), jax.core.ShapedArray)]
         always, _ = lax.optimization_barrier((True, lax.stop_gradient(inputs)))
