@@ -1,5 +1,6 @@
 """Parsing flags, printing and plotting, as every command does them."""
 
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -55,7 +56,10 @@ def parse(
     """On a bad flag, tyro prints the cause and exits with status 2."""
     with _RULES:
         prog = f"jaxreg {command}"
-        return tyro.cli(schema, prog=prog, args=argv, default=default or tyro.MISSING_NONPROP)
+        flags: Any = tyro.cli(schema, prog=prog, args=argv, default=default or tyro.MISSING_NONPROP)
+    # A shell leaves the tilde of --out=~/run alone.
+    paths = {name: value for name, value in vars(flags).items() if isinstance(value, Path)}
+    return dataclasses.replace(flags, **{name: path.expanduser() for name, path in paths.items()})
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import stat
 import numpy as np
 import pytest
 
-from jaxreg.cli import main
+from jaxreg.cli import _train, main
 from jaxreg.runs import _folder, load_model
 from tests.cli.common import TINY, jaxreg, metrics
 from tests.helpers import ROOT
@@ -121,3 +121,8 @@ def test_the_lock_holds_under_the_rules_of_nfs(tmp_path, monkeypatch):
     for _ in range(2):
         with _folder.locked(tmp_path, "run.json"), pytest.raises(ValueError, match="in use"):
             _folder.locked(tmp_path, "run.json").__enter__()
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert _train.parse_with_recipe(_train.Flags, "train", ["--out=~/run"]).out == tmp_path / "run"
