@@ -163,7 +163,7 @@ def test_keras_counts_each_loss_once_and_writes_the_models_own_checkpoints(page,
 @pytest.mark.parametrize("mode", ["batch", "subset"])
 def test_keras_leaves_padding_out_of_the_loss(page, mode):
     keras = page["keras"]
-    tokens, targets = np.array([[1, 0], [1, 0]]), np.array([[[1.0], [10.0]]] * 2)
+    tokens, targets = np.int32([[1, 0], [1, 0]]), np.array([[[1.0], [10.0]]] * 2)
     inputs = keras.Input((2,), dtype="int32")
     hidden = keras.layers.Embedding(2, 1, "zeros", mask_zero=True)(inputs)
     y = keras.layers.Add()([hidden, keras.layers.Dense(1)(hidden)])

@@ -35,7 +35,9 @@ def test_import_directions(package):
     assert used - {package} <= MAY_IMPORT[package]
     assert MAY_IMPORT[package] <= set(list(MAY_IMPORT)[: list(MAY_IMPORT).index(package)])
     private = [name for name in names if name.startswith("jax._src")]
-    assert sorted(private) == (["jax._src.checkify", "jax._src.config"] if package == "_jax" else [])
+    assert sorted(private) == (
+        ["jax._src.checkify", "jax._src.config"] if package == "_jax" else []
+    )
 
 
 @pytest.mark.parametrize("package", ["models", "data", "runs"])
