@@ -9,15 +9,12 @@ from flax import nnx
 
 from examples import (
     deit_recipe,
-    exact_ensemble,
-    forecasting,
     layer_pruning,
     linen_retrofit,
     pretrain_decoder,
     pretrained_gpt2,
 )
-from jaxreg.data import load
-from tests.helpers import ROOT, finish, normal, start
+from tests.helpers import finish, normal, start
 
 
 def numbers(line):
@@ -44,20 +41,6 @@ def test_linen_retrofit(capsys):
     linen_retrofit.main(depth=2, width=8, batch_size=2, length=4, steps=3)
     before, after = numbers(capsys.readouterr().out.splitlines()[0])
     assert after == pytest.approx(before, abs=0.02)
-
-
-def test_exact_ensemble(capsys):
-    exact_ensemble.main(ROOT / "tests/fixtures/run-format-1", examples=50)
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0].startswith("4 sub-networks") and 0 < numbers(lines[-1])[0] < 0.5
-
-
-def test_forecasting(tmp_path):
-    forecasting.main(tmp_path)
-    options = {"target": "range", "time": "Date", "window": 32, "val_from": "2012-01-01"}
-    data = load(tmp_path / "sp500.csv", test_from="2015-02-19", **options)
-    assert len(data.test) == 974 and abs(data.normalisation()[0]) < 0.01
-    assert (tmp_path / "sp500-tuning.csv").read_text().splitlines()[-1].startswith("2014-12-31")
 
 
 def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():

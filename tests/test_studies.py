@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from examples import _study, study_images, study_recipe, study_text
+from examples import _study, study_images, study_recipe, study_small_batch, study_text
 from examples._study import Net, Study, Trial
 
 
@@ -86,3 +86,34 @@ def test_the_recipe_and_the_plain_model_get_the_same_trials(tmp_path, monkeypatc
     study_recipe.main(str(tmp_path / "data.npz"), tmp_path, test=True)
     best = max(study_recipe.LEARNING_RATES), max(study_recipe.LENGTHS)
     assert {row[1:3] for row in scored} == {best} and {row[-1] for row in scored} == {15, 10, 5}
+
+
+def test_the_small_batch_network_learns_with_renormalisation():
+    labels = np.arange(200) % 2
+    images = np.random.default_rng(0).normal(labels[:, None, None, None], 0.1, (200, 28, 28, 1))
+    images = images.astype(np.float32)
+    model = study_small_batch.fit(images, labels, study_small_batch.Trial("renorm", 2, 0.01), 0)
+    assert study_small_batch.accuracy(model, "renorm", images, labels) == 1
+
+
+def test_the_norms_get_the_same_trials_and_tuning_reads_no_test_image(tmp_path, monkeypatch):
+    sizes = {"train": 15, "val": 10, "test": 5}
+    arrays = {f"y_{split}": np.arange(size) % 2 for split, size in sizes.items()}
+    arrays |= {f"x_{split}": np.ones((size, 28, 28), np.uint8) for split, size in sizes.items()}
+    np.savez(tmp_path / "data.npz", **arrays)
+    scored = []
+
+    def accuracy(model, norm, images, labels):
+        scored.append((*model, len(labels)))
+        return model[0].learning_rate
+
+    monkeypatch.setattr(study_small_batch, "fit", lambda images, labels, *setting: setting)
+    monkeypatch.setattr(study_small_batch, "accuracy", accuracy)
+    study_small_batch.main(str(tmp_path / "data.npz"), tmp_path)
+    trials, tuning_seeds, scored_sizes = map(set, zip(*scored, strict=True))
+    assert len(trials) == 4 * len(study_small_batch.LEARNING_RATES) and scored_sizes == {10}
+    scored.clear()
+    study_small_batch.main(str(tmp_path / "data.npz"), tmp_path, test=True, seeds=2)
+    trials, seeds, scored_sizes = map(set, zip(*scored, strict=True))
+    assert {trial.learning_rate for trial in trials} == {max(study_small_batch.LEARNING_RATES)}
+    assert seeds.isdisjoint(tuning_seeds) and scored_sizes == {10, 5}
