@@ -129,8 +129,9 @@ class _Draws:
         factors = node.ins if node.name == ops.MUL else node.ins[:1]
         for choice in self.choices.intersection(factors):
             (low, high), axes = self._facts(choice)
-            if node.name == ops.MUL:  # A random sign lies on both sides of zero, and is never zero.
-                may_drop = 0 in (low, high) or (low < 0 < high and math.isinf(high - low))
+            if node.name == ops.MUL:
+                is_sign = 0 < high == -low < math.inf
+                may_drop = low <= 0 <= high and not is_sign
             else:
                 may_drop = low != high
             shape = self._program.shape(node.outs[0])

@@ -1,0 +1,238 @@
+"""A branch on fewer rows equals masking, or the model's own code on those rows, or is masked."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+
+import jaxreg
+from jaxreg.analysis import find_residuals, skip_report
+from tests.depth.model.common import HALF, W, X, f, factors, gated, work
+from tests.helpers import KEY, assert_close, normal
+
+TABLE, NEIGHBOURS = normal(6, 4, 4), np.array([[1, 2, 3, 0]] * 4)
+subset = functools.partial(gated, mode="subset", rate=0.5, gates=HALF[None])
+
+
+def with_gradients(fn):
+    def run(x, w):
+        y, pullback = jax.vjp(fn, x, w)
+        return y, pullback(jnp.cos(y))
+
+    return jax.jit(run)(X, W)
+
+
+@jax.custom_vjp
+def product(h, w):
+    return h @ w
+
+
+product.defvjp(
+    lambda h, w: (h @ w, (h, w)),
+    lambda saved, g: (3 * g @ saved[1].T, jnp.einsum("bni,bnj->ij", saved[0], g)),
+)
+
+
+def recurrence(h, w):
+    def step(state, token):
+        return (f(state + token, w) * TABLE[: len(h), 0],) * 2
+
+    return lax.scan(step, jnp.zeros((len(h), 4)), h.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def pool_and_convolve(h, w):
+    h = lax.conv_general_dilated(h, w[..., None], (1,), "SAME")
+    return jnp.pad(h, ((0, 0), (1, 0), (0, 0)))[:, :-1] * jnp.fft.fft(h).real
+
+
+APART = {
+    "a table by position": lambda h, w: f(h * TABLE[jnp.arange(len(h)) % 2], w),
+    "the start of a table": lambda h, w: f(h * TABLE[: len(h)], w),
+    "an array in a closure": lambda h, w: f(h * X[::-1], w),
+    "the batch size as a number": lambda h, w: f(h, w) / len(h),
+    "dropout": lambda h, w: f(h, w) * random.bernoulli(KEY, 0.5, h.shape),
+    "jaxreg's dropout": lambda h, w: jaxreg.dropout(KEY, f(h, w), rate=0.5, deterministic=False),
+    "a tiled token": lambda h, w: f(jnp.concatenate([jnp.tile(w[:1], (len(h), 1, 1)), h], 1), w)[
+        :, :4
+    ],
+    "sorts and sums": lambda h, w: jnp.cumsum(jnp.sort(f(h, w)), 1) * lax.top_k(h, 1)[0],
+    "a lookup in each row": lambda h, w: jnp.take_along_axis(f(h, w), h.argsort(1), 1),
+    "a scatter in each row": lambda h, w: jax.vmap(lambda h: h.at[h[0].argmax()].add(1))(f(h, w)),
+    "a solve": lambda h, w: jax.scipy.linalg.solve_triangular(f(h, w) + 3 * jnp.eye(4), h),
+    "merged tokens": lambda h, w: f(h.reshape(-1, 4), w).reshape(h.shape),
+    "a convolution": pool_and_convolve,
+    "a recurrence": recurrence,
+    "a custom gradient": lambda h, w: product(h, w) * TABLE[: len(h)],
+    "a custom gradient of a table": lambda h, w: product(TABLE[: len(h)], w) * product(h, w),
+    "a custom tangent": lambda h, w: jax.nn.softplus(jax.nn.relu(h @ w)) * TABLE[: len(h)],
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_branch_that_treats_examples_apart_equals_masking(name):
+    branch = APART[name]
+    model = lambda h, w: h + branch(h, w)  # noqa: E731
+    assert [found.rows for found in find_residuals(model, X, W)] == ["apart"]
+    got = with_gradients(functools.partial(subset, model))
+    assert_close(got, with_gradients(lambda h, w: h + factors(HALF, 0.5) * branch(h, w)), 1e-4)
+    if "table" not in name:
+        assert work(functools.partial(subset, model), X, W) == work(model, X, W) / 2
+
+
+def test_a_second_derivative_keeps_the_custom_rules():
+    def curvature(model):
+        loss = lambda w: (model(X, w) ** 2).sum()  # noqa: E731
+        return jax.jit(jax.grad(lambda w: (jax.grad(loss)(w) ** 2).sum()))(W)
+
+    branch = lambda h, w: jax.nn.relu(h @ w) ** 2  # noqa: E731
+    got = curvature(functools.partial(subset, lambda h, w: h + branch(h, w)))
+    assert_close(got, curvature(lambda h, w: h + factors(HALF, 0.5) * branch(h, w)), 1e-3)
+
+
+def routed(h, w, capacity):
+    """Tokens beyond the capacity are lost."""
+    tokens = h.reshape(-1, 4)
+    room = capacity(len(tokens))
+    chosen = jnp.argsort(-(tokens @ w)[:, 0])[:room]
+    return (jnp.zeros_like(tokens).at[chosen].set(f(tokens[chosen], w)) * room).reshape(h.shape)
+
+
+def on_the_host(h, w):
+    scale = jax.pure_callback(np.cos, jax.typeof(h), lax.stop_gradient(h))
+    return f(h, w) * scale
+
+
+MIXED = {
+    "batch norm": lambda h, w: jax.nn.standardize(f(h, w), (0, 1)),
+    "jaxreg's batch norm": lambda h, w: jaxreg.layer_norm(f(h, w), axis=(0, 1)),
+    "a least capacity": functools.partial(routed, capacity=lambda n: max(4, n // 4)),
+    "a greatest capacity": functools.partial(routed, capacity=lambda n: min(6, n)),
+    "a rounded capacity": functools.partial(routed, capacity=lambda n: -(-n // 24) * 8),
+    "another program": lambda h, w: jnp.stack([f(row + h[0], w) for row in h]),
+    "its own numbering": lambda h, w: f(h, w)[jnp.arange(len(h)), ::-1],
+    "a callback": on_the_host,
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+@pytest.mark.parametrize("kept", [HALF, np.arange(4) == 2], ids=["two", "one"])
+def test_a_branch_that_mixes_runs_as_its_own_code_on_the_kept_rows(name, kept):
+    branch, rate = MIXED[name], 1 - kept.mean()
+
+    def model(h, w):
+        h = jnp.sin(h)
+        return h + branch(h, w)
+
+    def by_hand(h, w):
+        h = jnp.sin(h)
+        return h.at[kept].add(branch(h[kept], w) / (1 - rate))
+
+    assert [found.rows for found in find_residuals(model, X, W)] == ["mixed"]
+    run = functools.partial(subset, model, gates=kept[None], rate=rate)
+    if kept is HALF:
+        assert_close(with_gradients(run), with_gradients(by_hand), 1e-4)
+    else:
+        assert_close(*jax.jit(lambda *args: (run(*args), by_hand(*args)))(X, W), 1e-4)
+
+
+def flat_neighbours(h, w):
+    places = NEIGHBOURS + jnp.arange(len(h))[:, None] * 4
+    return f(h.reshape(-1, 4)[places], w)
+
+
+MASKED = {
+    "flat neighbours": flat_neighbours,
+    "edges in a closure": lambda h, w: jax.ops.segment_sum(
+        f(h, w)[np.array([0, 1, 3])], np.array([3, 0, 0]), len(h)
+    ),
+    "one-hot edges": lambda h, w: jnp.einsum(
+        "ab,bnd->and", jax.nn.one_hot(NEIGHBOURS[0][: len(h)], len(h)), f(h, w)
+    ),
+    "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_branch_that_is_neither_is_masked_and_the_report_says_so(name):
+    branch = MASKED[name]
+    model = lambda h, w: h + branch(h, w)  # noqa: E731
+    table = find_residuals(model, X, W)
+    assert table[0].rows == "masked" and "Masked in row and subset mode" in str(table)
+    got = jax.jit(functools.partial(subset, model))(X, W)
+    assert_close(got, X + factors(HALF, 0.5) * branch(X, W))
+    report = skip_report(lambda key: subset(model, X, W, gates=None, key=key), KEY)
+    assert len(report.reasons) == 1 and "could not be proved" in report.reasons[0]
+
+
+@pytest.mark.parametrize("around", ["scan", "checkpoint"])
+def test_row_numbers_from_outside_pick_the_right_rows(around):
+    def block(h, rows):
+        return h + (h[rows, 0] @ jnp.ones((1, 1)))[:, None]
+
+    def model(h):
+        rows = jnp.arange(len(h))
+        if around == "checkpoint":
+            return jax.checkpoint(block)(h, rows)
+        return lax.scan(lambda h, _: (block(h, rows), None), h, length=1)[0]
+
+    x = jnp.array([1.0, 10, 100, 1000])[:, None, None]
+    y = jax.jit(lambda x: subset(model, x, gates=[[False, True, False, True]]))(x)
+    assert y.ravel().tolist() == [1, 30, 100, 3000]
+
+
+def test_indices_in_x_are_not_taken_for_places_in_the_subset():
+    def model(x):
+        h, partners = x
+        return h + f(h[partners])
+
+    partners = jnp.array([3, 2, 1, 0])
+    got = jax.jit(lambda x: subset(model, x))((X, partners))
+    assert_close(got, X + factors(HALF, 0.5) * f(X[partners]))
+
+
+def test_the_last_token_of_each_example_still_has_rows():
+    def model(h):
+        h = h[jnp.arange(len(h)), -1]
+        return h + f(h)
+
+    assert_close(subset(model, X), X[:, -1] + 2 * HALF[:, None] * f(X[:, -1]))
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_many_rates_need_few_sizes_and_few_traces(mixes):
+    calls, weights = [], normal(40, 4, 4)
+
+    def model(h):
+        calls.append(len(h))
+        for w in weights:
+            y = product(h, w)
+            h = h + (y - y.mean(0) if mixes else y)
+        return h
+
+    x = normal(128, 1, 4)
+    run = functools.partial(gated, model, mode="subset", rate=0.4, schedule="timm")
+    done = work(run, x)
+    assert len(calls) <= (9 if mixes else 1)
+    assert 0.8 <= done / work(model, x) <= 0.835
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize("mode", ["subset", "row"])
+def test_a_cache_is_written_for_the_kept_rows_alone(mode, mixes):
+    def model(h, state):
+        cache = lax.dynamic_update_slice(state["cache"], f(h[:, :1]), (0, state["place"], 0))
+        y = f(cache * h)
+        return h + (y + 0 * y.mean(0) if mixes else y), {
+            "cache": cache,
+            "place": state["place"] + 1,
+        }
+
+    state = {"cache": X[::-1], "place": jnp.int32(2)}
+    y, new = jax.jit(lambda state: subset(model, X, state=state, mode=mode))(state)
+    whole, written = model(X, state)
+    kept = HALF[:, None, None]
+    assert_close(y, X + 2 * kept * (whole - X))
+    assert_close(new, {"cache": jnp.where(kept, written["cache"], state["cache"]), "place": 3})

@@ -1,0 +1,138 @@
+"""What a dropped branch leaves of the state, and what keeps running because others need it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import HALF, W, X, f, factors, gated, on, work
+from tests.helpers import assert_close, normal
+
+WEIGHTS = normal(3, 4, 4) / 2
+GATES = np.array([True, False, True])
+
+
+def means_by_hand(old):
+    h, means = X, []
+    for w, kept, before in zip(WEIGHTS, GATES, old, strict=True):
+        means.append(f(h, w).mean((0, 1)) if kept else before)
+        h = h + kept * f(h, w) / 0.8
+    return jnp.stack(means)
+
+
+def layers(h, scanned):
+    def step(h, w):
+        y = f(h, w)
+        return h + y, y.mean((0, 1))
+
+    if scanned:
+        return lax.scan(step, h, WEIGHTS)
+    means = []
+    for w in WEIGHTS:
+        h, mean = step(h, w)
+        means.append(mean)
+    return h, jnp.stack(means)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_each_layer_keeps_its_own_part_of_a_stacked_leaf(scanned):
+    def model(h, state):
+        h, means = layers(h, scanned)
+        return h, means.T
+
+    old = normal(4, 3)
+    new = jax.jit(lambda gates: gated(model, X, state=old, gates=gates)[1])(GATES)
+    assert_close(new.T, means_by_hand(old.T))
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("how", ["total", "entries"])
+def test_a_leaf_that_layers_update_in_turn_skips_the_dropped_update(how, scanned):
+    def step(carry, own):
+        (h, state), (i, w) = carry, own
+        y = f(h, w)
+        state = state + y.mean((0, 1)) if how == "total" else state.at[i].set(y.mean((0, 1)))
+        return (h + y, state), None
+
+    def model(h, state):
+        if scanned:
+            return lax.scan(step, (h, state), (jnp.arange(3), WEIGHTS))[0]
+        return functools.reduce(lambda c, own: step(c, own)[0], enumerate(WEIGHTS), (h, state))
+
+    old = normal(4) if how == "total" else normal(3, 4)
+    want = old + means_by_hand(np.zeros((3, 4))).sum(0) if how == "total" else means_by_hand(old)
+    run = lambda gates: gated(model, X, state=old, gates=gates, mode="fixed-depth")  # noqa: E731
+    assert_close(jax.jit(run)(GATES)[1], want)
+    assert work(lambda: run(GATES)) == work(model, X, old) * 2 / 3
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_a_leaf_that_merges_branches_stays_if_any_is_dropped(scanned):
+    def model(h, state):
+        h, means = layers(h, scanned)
+        return h, means.max()
+
+    run = jax.jit(lambda gates: gated(model, X, state=7.0, gates=gates, scaling="none")[1])
+    assert run(GATES) == 7
+    assert_close(run(np.ones(3, bool)), model(X, 7.0)[1])
+
+
+@pytest.mark.parametrize("counts_first", [False, True])
+def test_a_step_counter_that_a_branch_reads_moves_on(counts_first):
+    def model(h, state):
+        count = state + 1 if counts_first else None
+        y = f(h) * jnp.minimum(state / 10, 1)
+        count = count if counts_first else state + 1
+        return h + y, count
+
+    step = lambda count, key: (gated(model, X, state=count, key=key, rate=0.6)[1], None)  # noqa: E731
+    assert lax.scan(step, 0, jax.random.split(jax.random.key(0), 100))[0] == 100
+
+
+def test_state_that_also_reads_later_values_stays_with_its_branch():
+    def model(x, state):
+        y = x + (h := f(x))
+        return y, (h * y).mean()
+
+    run = jax.jit(lambda gates: gated(model, X, state=5.0, gates=gates, scaling="none")[1])
+    assert run(np.array([False])) == 5
+    assert_close(run(np.array([True])), model(X, 5.0)[1])
+
+
+def with_a_router(x, g=None):
+    """The router's loss is returned, and so is needed for every row."""
+    losses = []
+    for i, w in enumerate(WEIGHTS):
+        scores = jax.nn.softmax(x @ w.T)
+        losses.append(scores.var())
+        x = x + on(g, i, f(scores * x, w))
+    return x, losses
+
+
+@pytest.mark.parametrize("mode", ["batch", "subset"])
+def test_a_returned_value_has_the_value_of_the_masked_model(mode):
+    gates = GATES if mode == "batch" else np.stack([HALF, ~HALF, HALF])
+    run = functools.partial(gated, with_a_router, gates=gates, mode=mode, rate=0.5)
+    assert_close(jax.jit(run)(X), with_a_router(X, factors(gates, 0.5)))
+    assert sum(found.share for found in find_residuals(with_a_router, X)) == pytest.approx(0.5)
+    assert work(run, X) / work(with_a_router, X) == pytest.approx(0.5 + 0.5 * gates.mean())
+
+
+def test_a_joint_attention_runs_while_each_stream_skips_its_own_part():
+    def model(x, g=None):
+        a, b = x[:, :2], x[:, 2:]
+        joint = jnp.concatenate([a @ W, b @ W.T], 1)
+        joint = jax.nn.softmax(joint @ joint.swapaxes(1, 2)) @ joint
+        return a + on(g, 0, joint[:, :2] @ WEIGHTS[0]), b + on(g, 1, joint[:, 2:] @ WEIGHTS[1])
+
+    gates = np.stack([HALF, ~HALF])
+    got = jax.jit(lambda x: gated(model, x, gates=gates, mode="subset", rate=0.5))(X)
+    assert_close(got, model(X, factors(gates, 0.5)))
+
+
+def test_what_a_scan_stacks_and_nobody_reads_ties_nothing_down():
+    assert sum(found.share for found in find_residuals(lambda h: layers(h, True)[0], X)) == 1
