@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from jaxreg._cpu import library
+from jaxreg._cpu import library, planner, rows  # noqa: F401 (Importing attaches their kernels.)
 from jaxreg._cpu.convolution import swap_convolutions
 from jaxreg._cpu.matmul import swap_matmuls
 from jaxreg._cpu.norm import fuse_norms

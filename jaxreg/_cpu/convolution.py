@@ -23,12 +23,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p
+from jax.extend.core.primitives import custom_jvp_call_p, custom_vjp_call_p, jit_p
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreg._cpu import library
+from jaxreg._cpu.centring import Reading
 from jaxreg._cpu.norm import norm_p
 from jaxreg._jax.backend import Form, Param
+from jaxreg._jax.flat import flattened
 from jaxreg._jax.primitives import stand_in
 from jaxreg._jax.rewriting import Atom, Rewriter, inline, rebound, sole_readers, type_of
 
@@ -78,32 +80,44 @@ _CUSTOM_RULES: dict[core.Primitive, Callable[[Form], Form]] = {
 
 
 def _mark_normalised(eqns: list[core.JaxprEqn], outputs: Sequence[Atom]) -> list[core.JaxprEqn]:
-    readers = sole_readers(eqns, outputs)
-    return [
-        eqn.replace(primitive=normalised_p)
-        if eqn.primitive is convolution_p and _is_normalised(eqn, readers.get(eqn.outvars[0]))
-        else eqn
-        for eqn in eqns
-    ]
-
-
-def _is_normalised(eqn: core.JaxprEqn, reader: core.JaxprEqn | None) -> bool:
-    """Whether the one reader of a convolution is a norm that measures all of its positions.
+    """Marks each convolution that only a norm reads, if the norm measures all of its positions.
 
     Winograd's rounding spreads over a tile, so an output would see inputs outside its window, and
     an exact zero would become noise. Such a norm already couples every position, and shifts every
-    zero. A norm with a mask is never `norm_p`.
+    zero.
     """
-    if reader is None or reader.primitive is not norm_p or reader.invars[0] is not eqn.outvars[0]:
-        return False
+    candidates = [eqn for eqn in eqns if eqn.primitive is convolution_p and _is_whole(eqn)]
+    if not candidates:
+        return eqns
+    readers = sole_readers(eqns, outputs)
+    values, steps, results = flattened(eqns, outputs, _jitted)
+    reading = Reading(steps, results)
+
+    def is_normalised(eqn: core.JaxprEqn) -> bool:
+        y, positions = eqn.outvars[0], eqn.params["dimension_numbers"].out_spec[2:]
+        reader = readers.get(y)
+        if reader is None or reader.primitive is not norm_p:
+            return reading.is_centred(values[y], positions)
+        norm = reader.params["norm"]  # One with a mask is never `norm_p`.
+        return reader.invars[0] is y and all(norm.measures(type_of(y).shape, a) for a in positions)
+
+    marked = {id(eqn) for eqn in candidates if is_normalised(eqn)}
+    return [eqn.replace(primitive=normalised_p) if id(eqn) in marked else eqn for eqn in eqns]
+
+
+def _jitted(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """A custom derivative stays closed, since its gradient may couple nothing."""
+    return eqn.params["jaxpr"] if eqn.primitive is jit_p else None
+
+
+def _is_whole(eqn: core.JaxprEqn) -> bool:
+    """No norm couples an input that is cropped away, or a tap that meets nothing but padding."""
     x_spec, _, y_spec = eqn.params["dimension_numbers"]
     x, y = type_of(eqn.invars[0]).shape, type_of(eqn.outvars[0]).shape
+    if len(y) != 4 or not all(type(size) is int for size in (*x, *y)):
+        return False  # No kernel serves it.
     sides = [x[axis] for axis in x_spec[2:]] + [y[axis] for axis in y_spec[2:]]
-    # No norm couples an input that is cropped away, or a tap that meets nothing but padding.
-    is_whole = (
-        all(side >= _TILE for side in sides) and np.min(eqn.params["padding"], initial=0) >= 0
-    )
-    return is_whole and all(reader.params["norm"].measures(y, axis) for axis in y_spec[2:])
+    return min(sides) >= _TILE and np.min(eqn.params["padding"]) >= 0
 
 
 def _kernel(may_tile: bool, lhs: jax.Array, rhs: jax.Array, **params: Param) -> jax.Array | None:
@@ -242,7 +256,7 @@ def _batch_groups_to_features(lhs: jax.Array, groups: int) -> jax.Array:
 
 swap_convolutions = Rewriter(_swap, _mark_normalised)
 convolution_p = stand_in("jaxreg_convolution", _native_p, _for_xla)
-# A convolution for which `_is_normalised` holds, or one of its derivatives.
+# A convolution that `_mark_normalised` has marked, or one of its derivatives.
 normalised_p = stand_in("jaxreg_normalised_convolution", _native_p, _for_xla)
 library.kernel_for(convolution_p)(functools.partial(_kernel, False))
 library.kernel_for(normalised_p)(functools.partial(_kernel, True))

@@ -14,7 +14,7 @@ from jaxreg._jax import backend
 
 _log = logging.getLogger("jaxreg")
 _TARGETS = (
-    *("norm", "norm_grad", "dropout", "dense", "new_stacks", "put"),
+    *("norm", "norm_grad", "dropout", "dense", "loop", "take_rows", "new_stacks", "put"),
     *("conv", "conv_input_grad", "conv_weight_grad"),
 )
 FLOATS = (np.dtype(np.float32), np.dtype(jax.numpy.bfloat16))

@@ -101,6 +101,11 @@ def add_kernel(primitive: core.Primitive, kernel: Form) -> None:
     _kernels[primitive] = kernel
 
 
+def may_use_kernel(primitive: core.Primitive) -> bool:
+    """Whether it has one, and the setting allows it. The device is known only at lowering."""
+    return primitive in _kernels and setting() not in ("off", "xla")
+
+
 def _can_call_kernels(module: mlir.ModuleContext) -> bool:
     # An exported program must run where jaxreg is not installed.
     if module.lowering_parameters.for_export:

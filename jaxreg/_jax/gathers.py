@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxreg._jax import backend
 from jaxreg._jax.tracing import varying_alike
 
-_take_p = core.Primitive("jaxreg_take_rows")
+take_p = core.Primitive("jaxreg_take_rows")
 _twin_p = core.Primitive("jaxreg_with_tangent_of")
 
 
@@ -31,7 +31,7 @@ def take_rows(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
     """
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return _gather(x, index, inverse)
-    return _take_p.bind(varying_alike(x, index)[0], index, inverse)
+    return take_p.bind(varying_alike(x, index)[0], index, inverse)
 
 
 def _gather(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
@@ -50,18 +50,18 @@ def _cpu_gather(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array
 def _transpose(cotangent: Any, x: Any, index: jax.Array, inverse: jax.Array) -> Any:
     if isinstance(cotangent, ad.Zero):
         return None, None, None
-    return _take_p.bind(cotangent, inverse, index), None, None
+    return take_p.bind(cotangent, inverse, index), None, None
 
 
 def _batch(args: Any, axes: Any) -> tuple[jax.Array, int]:
     return jax.vmap(_gather, in_axes=tuple(axes))(*args), 0
 
 
-backend.define(_take_p, _gather, _cpu_gather)
-_take_p.def_abstract_eval(lambda x, index, inverse: x.update(shape=(*index.shape, *x.shape[1:])))
-ad.defjvp(_take_p, lambda tangent, x, *indices: _take_p.bind(tangent, *indices), None, None)
-ad.primitive_transposes[_take_p] = _transpose
-batching.primitive_batchers[_take_p] = _batch
+backend.define(take_p, _gather, _cpu_gather)
+take_p.def_abstract_eval(lambda x, index, inverse: x.update(shape=(*index.shape, *x.shape[1:])))
+ad.defjvp(take_p, lambda tangent, x, *indices: take_p.bind(tangent, *indices), None, None)
+ad.primitive_transposes[take_p] = _transpose
+batching.primitive_batchers[take_p] = _batch
 
 
 def with_tangent_of(value: jax.Array, twin: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._jax import effects
+from jaxreg._jax.regions import as_region, suits_region
 from jaxreg._jax.tracing import Traced
 
 Remat = bool | Literal["auto", "dots"] | Callable[..., Any]
@@ -21,9 +22,11 @@ def checkpointed(arm: Traced, remat: Remat, *, prevent_cse: bool) -> Callable[..
     if remat is False or not effects.is_repeatable(arm.jaxpr):
         return arm
     policy = _real_dots if remat == "dots" else remat if callable(remat) else None
-    return lambda *args: jax.checkpoint(
-        lambda: arm(*args), policy=policy, prevent_cse=prevent_cse
-    )()
+
+    def call(*args: Any) -> Any:
+        return jax.checkpoint(lambda: arm(*args), policy=policy, prevent_cse=prevent_cse)()
+
+    return (lambda *args: as_region(lambda: call(*args))) if suits_region(arm) else call
 
 
 def _real_dots(primitive: Any, *avals: Any, **params: Any) -> bool:

@@ -210,8 +210,7 @@ def _flops(instruction: Instruction, target: str, others: Computation) -> float 
     if target in ("jaxreg_conv", "jaxreg_conv_input_grad", "jaxreg_conv_weight_grad"):
         return _native_convolution(instruction, target, others)
     if target == "jaxreg_dense":
-        lhs, rhs = (math.prod(operand.shape) for operand in instruction.operands(others, 2))
-        return 2 * math.isqrt(lhs * rhs * math.prod(instruction.shape[-2:]))  # Each is in two.
+        return 2 * math.prod(instruction.shape) * int(instruction.find(r"\bdepth = (\d+)"))
     if opcode in _UNCOUNTED_OPCODES or (target and not _LIGHT_TARGETS.match(target)):
         return None
     return 0

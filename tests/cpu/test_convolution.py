@@ -3,6 +3,7 @@ import itertools
 import re
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,7 +129,28 @@ def batch_norm(y, **options):
     return jaxreg.batch_norm(y, stats, **({"use_running_average": False} | options))[0]
 
 
+def in_flax(kind, **options):
+    def apply(y, **arguments):
+        layer = getattr(nn, kind)(use_scale=False, use_bias=False, **options)
+        stats = {"batch_stats": {"mean": jnp.zeros(8), "var": jnp.ones(8)}}
+        return layer.apply(stats, y, mutable=True, **arguments)[0]
+
+    return apply
+
+
+def centred(y, change=lambda mean: mean, axes=(0, 1, 2)):
+    return y - change(y.mean(axes, keepdims=True))
+
+
+@jax.custom_jvp
+def centred_forward_only(y):
+    return centred(y)
+
+
+centred_forward_only.defjvps(lambda tangent, *_: tangent)
+flax_norm = in_flax("BatchNorm", use_running_average=False)
 group_norm = functools.partial(jaxreg.group_norm, num_groups=2)
+ROWS = np.arange(8.0).reshape(8, 1, 1)
 NCHW = {"layout": ("NCHW", "HWIO", "NCHW")}
 # What reads the convolution, the convolution's own options, and whether Winograd may run.
 READERS = {
@@ -146,6 +168,31 @@ READERS = {
     "no centring": (lambda y: jaxreg.rms_norm(y, axis=(1, 2, 3)), {}, False),
     "a cropped input": (batch_norm, {"padding": ((1, -1), (1, 1))}, False),
     "a request for precision": (batch_norm, {"precision": "highest"}, False),
+    "Flax's batch norm": (lambda y: jax.nn.relu(flax_norm(y)), {}, True),
+    "Flax's group norm": (in_flax("GroupNorm", num_groups=2), {}, True),
+    "Flax's instance norm": (in_flax("InstanceNorm", use_fast_variance=False), {}, True),
+    "by hand": (lambda y: centred(y) / y.std((0, 1, 2)), {}, True),
+    "by hand, channels first": (jax.jit(lambda y: centred(y, axes=(0, 2, 3))), NCHW, True),
+    "after a bias": (lambda y: flax_norm(y + jnp.arange(8.0)), {}, True),
+    "after a bias for each row": (lambda y: flax_norm(y + ROWS), {}, False),
+    "Flax's, and a second reader": (lambda y: flax_norm(y) + y, {}, False),
+    "Flax's, and its square": (lambda y: centred(y) + y * y, {}, False),
+    "Flax's with a mask": (lambda y: flax_norm(y, mask=ROWS < 6), {}, False),
+    "Flax's running statistics": (in_flax("BatchNorm", use_running_average=True), {}, False),
+    "Flax's layer norm": (in_flax("LayerNorm"), {}, False),
+    "Flax's, each column apart": (flax_norm, NCHW, False),
+    "statistics alone": (lambda y: y.mean((1, 2)) + (y * y).mean((1, 2)), {}, False),
+    "a mean with no gradient": (lambda y: centred(y, jax.lax.stop_gradient), {}, False),
+    "a custom gradient": (centred_forward_only, {}, False),
+    "a tiny part of the mean": (lambda y: centred(y, lambda mean: mean / 1e30), {}, False),
+    "another example's mean": (lambda y: centred(y, jnp.flip, (1, 2, 3)), {}, False),
+    "another channel's mean": (
+        lambda y: y - y.mean((1, 2)).reshape(8, 2).T[:, None, None],
+        {},
+        False,
+    ),
+    "the mean along a side": (lambda y: y - y.mean((0, 1, 2))[:, None], {}, False),
+    "the mean of something else": (lambda y: y - jnp.cos(W).mean((0, 1, 2)), {}, False),
 }
 
 

@@ -1,5 +1,6 @@
 import functools
 import math
+import random
 import re
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 import jaxreg
 from jaxreg._cpu import call_rewritten, matmul
+from jaxreg._jax import regions
 from jaxreg.analysis import skip_report
 from tests.helpers import (
     assert_close,
@@ -63,6 +65,37 @@ def test_batches_and_any_order_of_axes(any_size, formula):
     want = both_ways(functools.partial(jnp.einsum, formula))(dy, x, w)
     assert_close(lowered.compile()(dy, x, w), want)
     assert skip_report(product, dy, x, w).total_flops == 3 * 2 * math.prod(sizes.values())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_transposes_before_and_after_it(any_size, monkeypatch, seed):
+    monkeypatch.setattr(regions, "MIN_SIZE", 1)
+    draw = random.Random(seed)
+    sizes = {"b": 2, "h": 3, "q": 17, "r": draw.choice([1, 2]), "k": 21, "d": 19, "e": 2}
+    logical = "bhqrde", "bhkde", "bhqrk"
+    # Runs of axes stay together or not, so some layouts need a copy and some do not.
+    runs = [re.findall(draw.choice(["qr|de|.", "qr|de|.", "."]), axes) for axes in logical]
+    stored = ["".join(draw.sample(own, len(own))) for own in runs]
+
+    def product(x, w):
+        x, w = (jnp.einsum(f"{stored[i]}->{logical[i]}", a) for i, a in enumerate((x, w)))
+        y = jax.lax.dot_general(x, w, (((4, 5), (3, 4)), ((0, 1), (0, 1))))
+        return y.transpose([logical[2].index(axis) for axis in stored[2]])
+
+    x, w, dy = (normal(*map(sizes.get, axes)) for axes in stored)
+    ours = both_ways(lambda *xs: regions.as_region(lambda: call_rewritten(lambda: product(*xs))))
+    lowered = lowered_on("auto", ours, dy, x, w)
+    assert kernel_calls(lowered) == ["dense"] * 3
+    assert_close(lowered.compile()(dy, x, w), jax.jit(both_ways(product))(dy, x, w), 1e-4)
+
+
+def test_attention_needs_no_transpose(any_size):
+    def scores(q, k):
+        return regions.as_region(lambda: in_branch(q, k, "bqhd,bkhd->bhqk"))
+
+    q = normal(2, 5, 3, 4)
+    lowered = lowered_on("auto", both_ways(scores), normal(2, 3, 5, 5), q, q)
+    assert " transpose(" not in lowered.compile().as_text()
 
 
 def test_it_leaves_small_products_other_dtypes_and_algorithms_to_xla():

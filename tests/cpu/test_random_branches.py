@@ -8,18 +8,23 @@ import itertools
 import random
 import sys
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from jax import lax, nn
 
 import jaxreg
+from jaxreg._cpu import matmul
+from jaxreg._jax import regions
 from tests.helpers import assert_close, normal
 
 SHAPE = BATCH, SIDE, _, WIDTH = 4, 6, 6, 8
 LAYERS = 2
+UPPER_HALF = np.arange(SIDE).reshape(SIDE, 1, 1) < SIDE // 2
 
 
 def with_jvp(fn, rule):
@@ -72,6 +77,8 @@ PRODUCTS = {
     "pointwise": lambda x, w: convolve(x, 3 * w[:1, :1]),
     "custom": with_a_halved_gradient,
     "matmul": lambda x, w: x @ (3 * w[0, 0]),
+    "biased": lambda x, w: convolve(x, w) + w[0, 0, 0],
+    "attention": lambda x, w: linen.dot_product_attention(x @ (3 * w[0, 0]), x, x),
 }
 
 
@@ -92,6 +99,22 @@ def pair(ours, options, **plain):
     return functools.partial(ours, epsilon=0.01, **options), functools.partial(by_hand, **plain)
 
 
+def in_flax(layer):
+    def apply(x, scale, bias):
+        variables = {
+            "params": {"scale": scale, "bias": bias},
+            "batch_stats": {"mean": 0 * bias, "var": 0 * bias + 1},
+        }
+        return layer.clone(epsilon=0.01).apply(variables, x, mutable="batch_stats")[0]
+
+    return (apply,) * 2
+
+
+def centred(mean):
+    """Near misses of a norm, before which Winograd's algorithm would show."""
+    return (lambda x, scale, bias: (x - mean(x)) * scale,) * 2
+
+
 # Each is jaxreg's norm, and the same in plain JAX.
 NORMS = {
     "none": (lambda x, scale, bias: x,) * 2,
@@ -101,6 +124,13 @@ NORMS = {
     "each row": pair(jaxreg.group_norm, {"num_groups": 2, "axis": (2, 3)}, axes=(2, 4), groups=2),
     "layer": pair(jaxreg.layer_norm, {}, axes=(3, 4)),
     "rms": pair(lambda x, s, b, **o: jaxreg.rms_norm(x, s, **o), {}, axes=(3, 4), centre=False),
+    "Flax's batch": in_flax(linen.BatchNorm(use_running_average=False)),
+    "Flax's group": in_flax(linen.GroupNorm(2)),
+    "Flax's layer": in_flax(linen.LayerNorm()),
+    "Flax's at inference": in_flax(linen.BatchNorm(use_running_average=True)),
+    "no gradient": centred(lambda x: lax.stop_gradient(x.mean((1, 2), keepdims=True))),
+    "rows' means": centred(lambda x: x.mean(2, keepdims=True)),
+    "masked mean": centred(lambda x: x.mean((1, 2), keepdims=True, where=UPPER_HALF)),
 }
 # What lies between a norm and its activation.
 JOINS = {
@@ -125,7 +155,7 @@ GATES = [
 def draw_steps(seed, gathers_rows):
     """Batch norm would see only the rows that are gathered."""
     draw = random.Random(seed)
-    norms = [name for name in NORMS if name != "batch" or not gathers_rows]
+    norms = [name for name in NORMS if "batch" not in name or not gathers_rows]
     activations = [*ACTIVATIONS, *["relu"] * 10]
     kinds = PRODUCTS, norms, JOINS, activations, WRAPPERS
     return [[draw.choice(list(kind)) for kind in kinds] for _ in range(draw.randint(1, 2))]
@@ -174,6 +204,9 @@ def with_gradients(fn):
     return lambda *args: jax.device_get(run(*args))
 
 
+# The kernels that wait for large arrays take these small ones too.
+@mock.patch.object(regions, "MIN_SIZE", BATCH * SIDE * WIDTH)
+@mock.patch.multiple(matmul, _MIN_SIDE=2, _MIN_PRODUCTS=1)
 def check(seed):
     is_stack, options = GATES[seed % len(GATES)]
     steps = draw_steps(seed, options in (GATES[3][1], GATES[4][1]))

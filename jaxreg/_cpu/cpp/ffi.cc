@@ -1,6 +1,8 @@
 // XLA's entry points. The Python beside this folder has checked every shape and dtype.
 #include "xla/ffi/api/ffi.h"
 
+#include <vector>
+
 #include "kernels.h"
 #include "threads.h"
 
@@ -116,15 +118,49 @@ void conv_weight_grad(const Call& call) {
   convolve(call, call.kernels.conv_weight_grad, call.arg(0), call.result(0), call.arg(1));
 }
 
-// The axes before the last two are the batch.
+// The attributes give the layout of each array.
 void dense(const Call& call) {
-  const bool transposed_a = call.get<bool>("transposed_a");
-  auto a = call.arg(0).dimensions().last(2), c = call.result(0).dimensions().last(2);
-  const Index batch = call.result(0).element_count() / (c[0] * c[1]);
-  call.kernels.dense(
-      call.pool,
-      {batch, c[0], a[!transposed_a], c[1], transposed_a, call.get<bool>("transposed_b")},
-      call.in<float>(0), call.in<float>(1), call.out<float>(0));
+  const Index rows = call.get("rows"), columns = call.get("columns");
+  const Index batch = call.result(0).element_count() / (rows * columns);
+  const auto lines = call.get<ffi::Span<const Index>>("lines");
+  const auto numbers = call.get<ffi::Span<const Index>>("axes");
+  std::vector<BatchAxis> axes;
+  for (size_t i = 0; i < numbers.size(); i += 4)
+    axes.push_back({numbers[i], {numbers[i + 1], numbers[i + 2], numbers[i + 3]}});
+  call.kernels.dense(call.pool,
+                     {batch,
+                      rows,
+                      call.get("depth"),
+                      columns,
+                      call.get<bool>("transposed_a"),
+                      call.get<bool>("transposed_b"),
+                      {lines[0], lines[1], lines[2]},
+                      axes.data(),
+                      Index(axes.size())},
+                     call.in<float>(0), call.in<float>(1), call.out<float>(0));
+}
+
+// The slots are the arguments, then the results, and then the registers.
+void loop(const Call& call) {
+  std::vector<Slot> slots;
+  for (Index kind : call.get<ffi::Span<const Index>>("kinds")) {
+    const size_t i = slots.size(), arguments = call.args.size();
+    slots.push_back({Kind(kind), i < arguments ? const_cast<float*>(call.in<float>(i))
+                                               : call.out<float>(i - arguments)});
+  }
+  const auto n = call.get<ffi::Span<const Index>>("code");
+  std::vector<Instruction> code;
+  for (size_t i = 0; i < n.size(); i += 6)
+    code.push_back({n[i], n[i + 1], n[i + 2], n[i + 3], n[i + 4], n[i + 5]});
+  call.kernels.loop(call.pool, {call.get("rows"), call.get("columns"), slots.data(),
+                                Index(slots.size()), code.data(), Index(code.size())});
+}
+
+void take_rows(const Call& call) {
+  const Index count = call.result(0).dimensions()[0], available = call.arg(0).dimensions()[0];
+  const Index bytes = call.result(0).size_bytes() / count;
+  call.kernels.take_rows(call.pool, {count, available, bytes, call.in<std::int32_t>(1)},
+                         call.in<char>(0), call.out<char>(0));
 }
 
 // The argument says which slices will be written. The others get zeros.
@@ -154,12 +190,13 @@ const Kernels& kernels_for([[maybe_unused]] Index isa) {
 }
 
 // XLA maps its buffers afresh at each call, and a fault for every 4 kB costs more than the write.
+// Results lie side by side in one mapping, so the advice covers each huge page that one touches.
 void advise_huge_pages([[maybe_unused]] ffi::AnyBuffer result) {
 #ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 1 << 16;  // a multiple of any system's
+  constexpr std::uintptr_t kPage = 2 << 20;
   const auto data = std::uintptr_t(result.untyped_data());
-  const auto begin = (data + kPage - 1) & -kPage, end = (data + result.size_bytes()) & -kPage;
-  if (result.size_bytes() >= 4 << 20) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+  const auto begin = data & -kPage, end = (data + result.size_bytes() + kPage - 1) & -kPage;
+  if (result.size_bytes() >= kPage / 4) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
 #endif
 }
 
@@ -193,5 +230,7 @@ HANDLER(conv);
 HANDLER(conv_input_grad);
 HANDLER(conv_weight_grad);
 HANDLER(dense);
+HANDLER(loop);
+HANDLER(take_rows);
 HANDLER(new_stacks);
 HANDLER(put);

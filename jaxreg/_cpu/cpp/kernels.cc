@@ -6,8 +6,10 @@
 #include "conv_winograd.h"
 #include "dense.h"
 #include "dropout.h"
+#include "loop.h"
 #include "norm_columns.h"
 #include "norm_rows.h"
+#include "rows.h"
 #include "stacks.h"
 
 namespace jaxreg {
@@ -51,7 +53,7 @@ void weight_grad(Pool pool, const Conv& c, const float* x, const float* dy, floa
 
 }  // namespace
 
-const Kernels JAXREG_ISA = {norm,        norm_grad, dropout,    conv, input_grad_patches,
-                            weight_grad, dense,     write_slice};
+const Kernels JAXREG_ISA = {norm,        norm_grad, dropout,  conv,      input_grad_patches,
+                            weight_grad, dense,     run_loop, take_rows, write_slice};
 
 }  // namespace jaxreg

@@ -61,11 +61,70 @@ struct Conv {
   bool winograd;
 };
 
+// How far apart things lie in a, b and c.
+struct Strides {
+  Index a, b, c;
+};
+
+struct BatchAxis {
+  Index size;
+  Strides strides;
+};
+
 // c (rows, columns) = a (rows, depth) @ b (depth, columns), for each of a batch. Either operand may
-// be stored transposed.
+// be stored transposed. `lines` has the stride of the side that is not contiguous.
 struct Dense {
   Index batch, rows, depth, columns;
   bool transposed_a, transposed_b;
+  Strides lines;
+  const BatchAxis* axes;
+  Index axis_count;
+};
+
+// These two follow the order in _cpu/loop.py.
+enum class Op : Index {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMaximum,
+  kNegate,
+  kSqrt,
+  kExp,
+  kTanh,
+  kEqual,
+  kLess,
+  kAtMost,
+  kSelect,
+  kSpread,
+  kRowSum,
+  kRowMax
+};
+enum class Kind : Index { kFull, kPerRow, kPerColumn, kScalar, kColumnSum, kRegister };
+
+// An operand, a result or a register of a loop.
+struct Slot {
+  Kind kind;
+  float* data;
+};
+
+// to = op(a, b, c), by the numbers of their slots, on each element or once for each row.
+struct Instruction {
+  Index op, is_per_row, to, a, b, c;
+};
+
+struct Loop {
+  Index rows, columns;
+  const Slot* slots;
+  Index slot_count;
+  const Instruction* code;
+  Index code_size;
+};
+
+// Row i of the result is row index[i] of `available`, or zeros if there is no such row.
+struct Rows {
+  Index count, available, bytes;
+  const std::int32_t* index;
 };
 
 using ConvKernel = void (*)(Pool, const Conv&, const float*, const float*, float*);
@@ -78,6 +137,8 @@ struct Kernels {
   ConvKernel conv_input_grad;   // dy, w -> dx
   ConvKernel conv_weight_grad;  // x, dy -> dw
   void (*dense)(Pool, const Dense&, const float* a, const float* b, float* c);
+  void (*loop)(Pool, const Loop&);
+  void (*take_rows)(Pool, const Rows&, const char* from, char* to);
   void (*write_slice)(Pool, const char* from, Index bytes, char* to);
 };
 
