@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.data import _totals
 from jaxreg.data._cells import Cells
 from jaxreg.data._labels import fold
-from jaxreg.data._reading import Budget, Options, option, warn
+from jaxreg.data._reading import RULES, Budget, Options, option, warn
 
 # More distinct values than this, or than half the rows, are names or dates rather than categories.
 _MAX_CATEGORIES, _FEW_CATEGORIES = 1000, 20
@@ -26,6 +26,10 @@ _AMOUNT = "|".join(
         r"\PN*\pN+([.,''\x{2019}]\pN+|\pZ\pN{3})+\PN*",  # about 12.5
         r"[^\pL\pN]*([A-Z]{3}\pZ|(Rs|kr)\.?|\pL+\p{Sc})[^\pL\pN]*\pN+\PN*",  # USD 12, R$12
     ]
+)
+# Word processors curl quotes and lengthen dashes.
+_PLAIN_PUNCTUATION = str.maketrans(
+    "\u2018\u2019\u201a\u201c\u201d\u201e\u2010\u2012\u2013\u2014\u2212", "'''" + '"""' + "-----"
 )
 _PLAIN, _HAS_POINT = "try_cast(v AS DOUBLE)", r"regexp_matches(v, '\d\.\d')"
 
@@ -227,7 +231,8 @@ def categories(columns: Columns, name: str, rows: np.ndarray, options: Options) 
             f"it with {option('time', name)}, or keep it with {keep}"
         )
     for value in found:
-        key = value if options.rules < 3 else unicodedata.normalize("NFKC", value).rstrip(".")
+        key = unicodedata.normalize("NFKC", value).rstrip(".").translate(_PLAIN_PUNCTUATION)
+        key = key if options.rules == RULES else value  # An old run's data was checked before.
         if value and (other := alike.setdefault(fold(key), value)) != value:
             raise ValueError(
                 f"column {name!r} has both {other!r} and {value!r}. Spell them alike, or if they "

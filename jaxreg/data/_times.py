@@ -32,6 +32,7 @@ _QUARTER = r"""CASE WHEN regexp_full_match(v, '(?i)\d{4}[- :/]?Q[1-4]|Q[1-4][- /
         3 * try_cast(regexp_extract(v, '(?i)Q([1-4])', 1) AS INT) - 2, 1) END"""
 _STANDARD = {"ISO 8601": "try_cast(v AS TIMESTAMPTZ)", "quarters": _QUARTER}
 _NUMBER = r"[+-]?(?=\.?\d)[\d,]*\.?\d*([eE][+-]?\d+)?"
+_HAS_YEAR = re.compile("%-?[yYGcx]")
 _YEAR = 365.25 * 86400e6
 
 
@@ -97,7 +98,7 @@ def _check_order(cells: Cells, name: str, values: np.ndarray, spelling: str | No
     rises = np.diff(values) > 0
     is_moved = np.r_[False, rises != (rises.mean() > 0.5)]
     start = f"{cells.quote(name, is_moved)}, which is out of order"
-    if spelling and spelling not in _STANDARD and not re.search("%[yYGcx]", spelling):
+    if spelling and spelling not in _STANDARD and not _HAS_YEAR.search(spelling):
         raise ValueError(f"{start}, and has no year. Add the years, or put the rows in order")
     if cells.options.date_format != "auto":
         return
@@ -185,8 +186,7 @@ def _check_numbers(cells: Cells, name: str, readings: dict[str, np.ndarray]) -> 
 
 def _readings(cells: Cells, name: str, spellings: Iterable[str]) -> dict[str, np.ndarray]:
     """The column in each spelling that fits one of its first cells, with NaN where it does not."""
-    restores_zeros = cells.options.rules >= 3
-    parsers = {key: _STANDARD.get(key) or _parser(key, restores_zeros) for key in spellings}
+    parsers = {key: _STANDARD.get(key) or _parser(key, cells.options.rules) for key in spellings}
     # %Y also takes the 20 of 01/02/20, for the year 20.
     parsers = {
         key: f"CASE WHEN year({sql}) BETWEEN 1000 AND 2999 THEN epoch_us({sql})::DOUBLE END"
@@ -198,12 +198,14 @@ def _readings(cells: Cells, name: str, spellings: Iterable[str]) -> dict[str, np
     return {key: cells.select([name], f"coalesce({parsers[key]}, 'nan')")[name] for key in fitting}
 
 
-def _parser(spelling: str, restores_zeros: bool) -> str:
+def _parser(spelling: str, rules: int) -> str:
     text = "v"
     # A month after its year is clear without its zero, as in 20209.
-    if restores_zeros and spelling != "%Y%m" and re.fullmatch("(%[dmyYHMS])+", spelling):
+    if rules >= 3 and spelling != "%Y%m" and re.fullmatch("(%[dmyYHMS])+", spelling):
         # Saved as a number, such a date loses the zeros at its start.
         width, zeros = len(spelling) + 2 * ("%Y" in spelling), 3 if spelling[:2] == "%y" else 1
         text = f"if(length(v) BETWEEN {width - zeros} AND {width}, lpad(v, {width}, '0'), NULL)"
+    if rules >= 4 and not _HAS_YEAR.search(spelling):  # DuckDB's 1900 has no 29 February.
+        text, spelling = f"{text} || ' 2000'", f"{spelling} %Y"
     formats = ("'" + each.replace("'", "''") + "'" for each in _SPELLINGS.get(spelling, [spelling]))
     return f"try_strptime({text}, [{', '.join(formats)}])"

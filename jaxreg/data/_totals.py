@@ -65,8 +65,9 @@ def _rounded_total(columns: list[np.ndarray], length: int) -> int | None:
     filled, votes = np.zeros(length, int), np.zeros(length, int)
     is_telling = np.zeros(length, bool)
     for column in columns:
-        filled += ~np.isnan(column)
-        values = np.nan_to_num(column)
+        is_filled = ~np.isnan(column)
+        filled += is_filled
+        values = np.where(is_filled, column, 0)
         is_sum = _is_half(values, 1e-3)
         votes += is_sum
         if is_sum.any() and _stands_out(values):
@@ -78,7 +79,8 @@ def _rounded_total(columns: list[np.ndarray], length: int) -> int | None:
 def _exact_total(columns: list[np.ndarray], length: int) -> int | None:
     """A row that is a total or a subtotal in two columns, or beyond chance in one."""
     suspects = set()
-    for values in map(np.nan_to_num, columns):
+    for column in columns:
+        values = np.where(np.isnan(column), 0, column)
         if 2 * np.count_nonzero(values) <= length:
             continue
         is_sum = _is_half(values, _EXACT)

@@ -110,7 +110,7 @@ def scrambling(description: Record, settings: Settings) -> str | None:
     if _sources.count_cells(settings.data, settings.reading()) <= _CELLS_IN_ORDER:
         return None
     return (
-        f"Version 0.3.0, which trained this run, could mix up the rows and columns of a table "
+        "Version 0.3.0, which trained this run, could mix up the rows and columns of a table "
         f"of over {_CELLS_IN_ORDER:,} cells. {settings.data} is that large, and is not what "
         "the run learnt from. Unless the file was edited, the run learnt from scrambled data, and "
         "its scores and predictions mean nothing. Train again, with a new --out."

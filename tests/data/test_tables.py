@@ -168,6 +168,11 @@ def test_parquet_is_read_alike_and_limited_before_decoding(tmp_path):
         ),
         (lines(lambda d: f"1/31/{50 + d.day}"), "four digits.*/%y'", {"date_format": "%m/%d/%y"}),
         (lines(lambda d: f"{d.day}.{d:%m}", days=WEEKS), "'%d.%m' or", {"date_format": "%d.%m"}),
+        (
+            lines(lambda d: f"{d + datetime.timedelta(45):%d.%m}"),  # With 29 February.
+            "'%d.%m' or",
+            {"date_format": "%d.%m"},
+        ),
         (lines(lambda d: f"{d.year}{d.month}", days=MONTHS), "'%Y%m' or", {"date_format": "%Y%m"}),
         (
             lines(lambda d: f"{2020 + d.day // 20}{d.day % 20 + 1}"),
@@ -212,6 +217,7 @@ def test_what_is_ambiguous_gets_a_message_whose_advice_works(tmp_path, rows, cau
         (changed("volume", "kind"), {}, "two columns named 'kind'"),
         ([*lines(), "Total,1,2,b"], {}, "'Total' in data row 31"),
         (changed("1001,b", "1001,b."), {}, "both 'b' and 'b.'"),
+        (changed("1001,b", "1001,b\u2013\u2019", changed("a c", "b-'")), {}, "has both"),
         (changed("1003.25", "inf"), {}, "'inf' in data row 3"),
         (changed("1003.25", "#12"), {}, "'#12' in data row 3"),
         (changed("1003.25", "30%"), {}, "'1000.25' in data row 1"),
