@@ -130,7 +130,7 @@ class _Draws:
         for choice in self.choices.intersection(factors):
             (low, high), axes = self._facts(choice)
             if node.name == ops.MUL:
-                is_sign = 0 < high == -low < math.inf
+                is_sign = (low, high) == (-1, 1)
                 may_drop = low <= 0 <= high and not is_sign
             else:
                 may_drop = low != high

@@ -46,7 +46,8 @@ class Runner:
     def __call__(self, inputs: Arrays, gates: Gate) -> list[jax.Array]:
         plan = self.division.plan
         frame = Frame(self.division.trace.program.known).holding(plan.graph.inputs, inputs)
-        return run(self._steps(plan, gates), frame, plan.graph.outputs)
+        with ops.readable_programs():
+            return run(self._steps(plan, gates), frame, plan.graph.outputs)
 
     def _steps(self, plan: Plan, gates: Gates) -> list[Step]:
         made = {node for node in plan.graph.nodes}

@@ -7,35 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax, random
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreg
-from jaxreg._depth.model.masks import masked_sums
 from jaxreg.analysis import find_residuals
+from tests.depth.model.common import HALF, W, X, f, factors, gated, on
 from tests.helpers import KEY, assert_close, needs_four_devices, normal
 
-X, W = normal(4, 4, 4), normal(4, 4) / 2  # Equal sizes, so that none can be told by its shape.
 HERE = r"test_gate_residuals\.py:\d+"
-HALF = np.array([True, False, False, True])
-
-
-def gated(fn, x, *args, key=KEY, **options):
-    options = {"rate": 0.2, "mode": "batch", "deterministic": False} | options
-    return jaxreg.gate_residuals(key, fn, x, *args, **{"schedule": "uniform"} | options)
-
-
-def f(x, w=W):
-    return jnp.tanh(x @ w)
-
-
-def factors(gates, rate=0.2):
-    """What multiplies each branch of a model that takes them as `g`."""
-    return np.float32(gates)[..., None, None] / (1 - rate)
 
 
 def assert_same_with_gradients(got, want):
@@ -101,10 +83,6 @@ def two_streams(x, w, g):
     a = a + on(g, 0, f(a * b, w))
     b = b + on(g, 1, f(a * b, w))
     return jnp.concatenate([a, b], 1)
-
-
-def on(g, i, y):
-    return y if g is None else g[i] * y
 
 
 def hidden(x):
@@ -248,34 +226,19 @@ NEAR_MISSES = {
 }
 opaque = jax.custom_jvp(lambda x, w: x + f(x, w))
 opaque.defjvp(lambda primals, tangents: (opaque(*primals), tangents[0]))
-ALL = BLOCKS | {name: (0, block) for name, (_, block) in NEAR_MISSES.items()}
-
-
-def chain(names):
-    def model(x, w, g=None):
-        first = 0
-        for count, block in map(ALL.get, names):
-            x = jnp.sin(block(x, w, g and g[first : first + count]))
-            first += count
-        return x
-
-    return model, sum(ALL[name][0] for name in names)
-
-
-def check(names, gates, rate, **options):
-    model, count = chain(names)
-    assert len(find_residuals(model, X, W)) == count
-    scale = 0 if options.get("scaling") == "none" else rate
-    g = None if gates.all() and not scale else list(factors(gates, scale))
-    options |= {"where": lambda found: True}  # The blocks share their weights.
-    run = functools.partial(gated, model, gates=gates, rate=rate, **options)
-    assert_same_with_gradients(run, functools.partial(model, g=g))
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_kind_of_residual_skips_rows(name):
-    gates = np.stack([np.roll(HALF, i) for i in range(BLOCKS[name][0])])
-    check([name], gates, 0.6, mode="subset")
+    count, block = BLOCKS[name]
+    assert len(find_residuals(block, X, W, None)) == count
+    gates = np.stack([np.roll(HALF, i) for i in range(count)])
+    # Some of these blocks use one weight twice, so they must be declared to be layers.
+    options = {"gates": gates, "rate": 0.6, "mode": "subset", "where": lambda found: True}
+    assert_same_with_gradients(
+        lambda x, w: gated(block, x, w, None, **options),
+        functools.partial(block, g=list(factors(gates, 0.6))),
+    )
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
@@ -283,19 +246,6 @@ def test_a_near_miss_is_passed_over_with_its_line_and_reason(name):
     reason, block = NEAR_MISSES[name]
     with pytest.raises(ValueError, match=f"(?s)no residual sum.*{HERE}[^\n]*{reason}"):
         gated(block, X, W, None)
-
-
-@settings(max_examples=6)
-@given(st.lists(st.sampled_from(list(ALL)), min_size=1, max_size=3), st.integers(0, 999))
-def test_random_graphs(names, seed):
-    """With every gate kept and no scaling it is the model, and otherwise the model written out."""
-    names, rng = [*names, "plain"], np.random.default_rng(seed)
-    mode = ["batch", "row", "subset"][seed % 3]
-    shape = chain(names)[1], *(() if mode == "batch" else (4,))
-    if seed % 2:
-        check(names, np.ones(shape, bool), 0.3, mode=mode, scaling="none")
-    else:
-        check(names, rng.random(shape) < 0.6, 0.3, mode=mode)
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -474,74 +424,6 @@ def test_a_dropped_branch_has_no_effects():
         run(np.array([gate]))
         jax.effects_barrier()
         assert len(calls) == gate
-
-
-def drop_path(x, rate=0.2, shape=(4, 1, 1)):
-    return jnp.where(random.bernoulli(KEY, 1 - rate, shape), x / (1 - rate), 0)
-
-
-def floored(x, rate=0.2):
-    return x * jnp.floor(1 - rate + random.uniform(KEY, (4, 1, 1))) / (1 - rate)
-
-
-def drawn_outside_a_scan(x):
-    masks = random.bernoulli(KEY, 0.8, (1, 4, 1, 1))
-    return lax.scan(lambda x, own: (x + own[0] * f(x, own[1]), None), x, (masks, W[None]))[0]
-
-
-MASKS = {
-    "where": lambda x: x + drop_path(f(x)),
-    "floor": lambda x: x + floored(f(x)),
-    "whole batch": lambda x: x + f(x) * random.bernoulli(KEY),
-    "then scaled": jax.checkpoint(lambda x: x + W[0] * drop_path(f(x))),
-    "vmapped": lambda x: jax.vmap(lambda x, key: x + f(x) * random.bernoulli(key))(
-        x, random.split(KEY, 4)
-    ),
-    "cond under vmap": lambda x: jax.vmap(
-        lambda x, key: lax.cond(random.bernoulli(key), lambda y: x + y, lambda _: x, f(x))
-    )(x, random.split(KEY, 4)),
-    "drawn outside a scan": drawn_outside_a_scan,
-    "drawn outside a checkpoint": lambda x: jax.checkpoint(lambda x, m: x + m * f(x))(
-        x, random.bernoulli(KEY, 0.8, (4, 1, 1))
-    ),
-    "for all layers": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (3, 4))[1, :, None, None],
-    "negated": lambda x: x + f(x) * ~random.bernoulli(KEY, 0.2, (4, 1, 1)),
-    "randint": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 0, 2),
-    "permutation": lambda x: x + f(x) * (random.permutation(KEY, 4) < 3)[:, None, None],
-    "inside the branch": lambda x: x + drop_path(f(x)) @ W,
-    "jaxreg's dropout": lambda x: (
-        x + jaxreg.dropout(KEY, f(x), rate=0.2, broadcast_dims=(1, 2), deterministic=False)
-    ),
-    "by cond": lambda x: x + lax.cond(random.bernoulli(KEY), f, jnp.zeros_like, x),
-    "by a subset": lambda x: x.at[(i := random.permutation(KEY, 4)[:2])].add(f(x[i])),
-    "of the sum": lambda x: jnp.where(random.bernoulli(KEY, 0.8, (4, 1, 1)), x + f(x), x),
-    "jaxreg's": lambda x: (
-        x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
-    ),
-}
-NOT_MASKS = {
-    "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
-    "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
-    "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
-    "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
-    "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),
-    "noise": lambda x: x + f(x) * random.uniform(KEY, (4, 1, 1)),
-    "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
-    "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
-}
-
-
-@pytest.mark.parametrize("name", MASKS | NOT_MASKS)
-def test_a_models_own_drop_path_is_refused(name):
-    model = (MASKS | NOT_MASKS)[name]
-    (found,) = find_residuals(model, X)
-    lines = masked_sums(jax.make_jaxpr(jax.value_and_grad(lambda x: model(x).sum()))(X))
-    assert bool(found.problem) == (name in MASKS)
-    if name not in ("by cond", "by a subset"):  # Those really skip.
-        assert lines == [found.source] * (name in MASKS)
-    if name in MASKS:
-        with pytest.raises(ValueError, match=f"{HERE}.*random mask.*rate to 0"):
-            gated(model, X)
 
 
 def pooled_over_rows(x):

@@ -55,7 +55,7 @@ def post_norm(h, weights, g=ONES):
 
 
 def with_hidden_states(h, weights, g=ONES):
-    """It also counts its layers, draws from a chain of keys, and runs from the last to the first."""
+    """It also counts its layers, draws from a chain of keys, and runs backwards."""
 
     def step(carry, own):
         (h, count, key), (w, scale) = carry, own
@@ -138,13 +138,13 @@ def test_a_staged_rate_that_rises_with_depth():
 @pytest.mark.parametrize("mode", ["fixed-depth", "subset", "batch"])
 def test_it_draws_and_computes_what_scan_layers_does(mode):
     options = {"mode": mode, "deterministic": False, "return_gates": True}
-    ours = lambda x: jaxreg.gate_residuals(
-        KEY, scanned, x, WEIGHTS, rate=[0.5] * 4, group=2, **options
-    )  # noqa: E731
-    theirs = lambda x: jaxreg.scan_layers(KEY, layer, WEIGHTS, x, rates=0.5, **options)  # noqa: E731
-    assert_close(jax.jit(ours)(X), jax.jit(theirs)(X))
+    ours = functools.partial(
+        jaxreg.gate_residuals, KEY, scanned, rate=[0.5] * 4, group=2, **options
+    )
+    theirs = functools.partial(jaxreg.scan_layers, KEY, layer, rates=0.5, **options)
+    assert_close(jax.jit(ours)(X, WEIGHTS), jax.jit(theirs)(WEIGHTS, X))
     if mode == "subset":  # The stream is gathered once for the layer, and put back once.
-        assert str(jax.make_jaxpr(ours)(X)).count("jaxreg_take_rows") == 2
+        assert str(jax.make_jaxpr(ours)(X, WEIGHTS)).count("jaxreg_take_rows") == 2
 
 
 def test_a_function_groups_neighbours_and_where_leaves_layers_alone():

@@ -1,0 +1,183 @@
+"""Time against depth, what the table says, and forms of JAX that must not hide a residual."""
+
+import contextlib
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas
+from jax.experimental.xla_metadata import set_xla_metadata
+
+import jaxreg
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import HALF, W, X, f, factors, gated, on
+from tests.helpers import KEY, assert_close, normal
+
+OTHERS = normal(3, 4, 4) / 2
+DT = jnp.linspace(0.1, 0.4, 4)
+
+
+def over_time(step, *more):
+    return lambda x: lax.scan(
+        lambda h, own: (step(h, *own), None), x[:, 0], (x.swapaxes(0, 1), *more)
+    )[0]
+
+
+TIME = {
+    "dt": over_time(lambda h, x, dt: h + dt * f(h + x), DT),
+    "dt in the weights": over_time(lambda h, x, dt: h + f(h + x, dt * W), DT),
+    "positions": over_time(lambda h, x, place: h + f(h + x + place @ OTHERS[0]), W),
+    "noise": over_time(lambda h, x, noise: h + f(h + x + noise), X),
+    "indexed": lambda x: lax.fori_loop(0, 4, lambda i, h: h + f(h + x[:, i]), x[:, 0]),
+}
+
+
+@pytest.mark.parametrize("name", TIME)
+def test_a_scan_over_time_is_never_gated(name):
+    table = find_residuals(TIME[name], X)
+    assert not table and "inside a scan over time" in str(table)
+
+
+def solver(x):
+    return lax.fori_loop(0, 3, lambda i, h: h + 0.1 * i * f(h), x)
+
+
+def tied(x):
+    return functools.reduce(lambda h, _: h + f(h, W.astype(h.dtype).T), range(3), x)
+
+
+@pytest.mark.parametrize("repeated", [solver, tied])
+def test_repeated_weights_are_layers_only_if_nothing_else_is(repeated):
+    assert gated(repeated, X, return_gates=True)[1].shape == (3,)
+
+    def model(x):
+        return repeated(x + f(x, OTHERS[0]))
+
+    with pytest.raises(ValueError, match=r"test_finding.py:\d+.* tied layers, or the steps"):
+        gated(model, X)
+    assert "In doubt, gates [1, 2, 3]" in str(find_residuals(model, X))
+    got = gated(model, X, where=lambda found: not found.repeats, gates=[False])
+    assert_close(got, repeated(X))
+
+
+def test_a_solver_inside_a_block_is_not_taken_for_its_layers():
+    def model(x):
+        return x + solver(f(x, OTHERS[0]))
+
+    with pytest.raises(ValueError, match="tied layers, or the steps"):
+        gated(model, X)
+    assert_close(gated(model, X, where=lambda found: not found.repeats, gates=[False]), X)
+
+
+def test_weights_that_a_loop_looks_up_are_layers():
+    def model(x):
+        return lax.fori_loop(0, 3, lambda i, h: h + f(h, OTHERS[i]), x + f(x))
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False] * 4
+
+
+def test_a_lone_gate_gets_the_rate():
+    run = functools.partial(gated, lambda x: x + f(x), rate=0.9, schedule="timm", mode="subset")
+    assert run(normal(10, 4), return_gates=True)[1].sum() == 1
+
+
+def test_a_learned_factor_of_one_is_gated_with_and_without_grad():
+    def loss(alpha):
+        return gated(lambda x: alpha * x + f(x), X, gates=[False]).sum()
+
+    assert_close(jax.value_and_grad(loss)(jnp.ones(())), (X.sum(), X.sum()))
+    assert_close(loss(jnp.ones(())), X.sum())
+
+
+def test_a_result_that_passes_through_a_ref_is_listed():
+    def model(x):
+        scratch = jax.new_ref(jnp.zeros_like(x))
+        scratch[...] = f(x)
+        return x + scratch[...]
+
+    assert "passes through a Ref" in str(find_residuals(model, X))
+
+
+def test_a_kernel_is_work_and_is_said_to_be_uncounted():
+    def kernel(x, out):
+        out[...] = x[...] @ x[...]
+
+    def model(x):
+        x = x + pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(
+            x
+        )
+        return x + f(x)
+
+    table = find_residuals(model, W)
+    assert len(table) == 2 and "That of pallas_call cannot" in str(table)
+
+
+@contextlib.contextmanager
+def flag(name):
+    if name not in jax.config.values:
+        pytest.skip(f"This JAX has no {name}.")
+    before = jax.config.values[name]
+    jax.config.update(name, True)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
+@pytest.mark.parametrize("name", ["jax_remat3", "jax_scan3", "jax_custom_jvp3"])
+def test_experimental_forms_of_jax_hide_nothing(name):
+    def block(x, w, g):
+        return checkpoint_name(x, "stream") + on(g, 0, jax.nn.relu(x @ w))
+
+    def model(x, g=None):
+        x = jax.checkpoint(block)(block(x, W, g), -W, g and g[1:])
+        step = lambda x, own: (jax.checkpoint(block)(x, *own), None)  # noqa: E731
+        return lax.scan(step, x, (OTHERS, g and [jnp.stack(g[2:])]))[0]
+
+    gates = np.stack([np.roll(HALF, i) for i in range(5)])
+    want = jax.jit(jax.value_and_grad(lambda x: model(x, list(factors(gates, 0.5))).sum()))(X)
+    with flag(name):
+        run = functools.partial(gated, model, gates=gates, rate=0.5, mode="subset")
+        assert_close(jax.jit(jax.value_and_grad(lambda x: run(x).sum()))(X), want, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["subset", "fixed-depth"])
+def test_xla_metadata_stays_on_a_sum_and_on_a_scan(mode):
+    def step(x, w):
+        y = f(x, w)
+        with set_xla_metadata(on="sum"):
+            return x + y, None
+
+    def model(x):
+        with set_xla_metadata(around="scan"):
+            return lax.scan(step, x, OTHERS)[0]
+
+    text = jax.jit(lambda x: gated(model, x, mode=mode, rate=0.5)).lower(X).as_text()
+    assert re.search(r'stablehlo.add[^\n]*on = "sum"', text)
+    assert re.search(r'stablehlo.while[^\n]*around = "scan"', text)
+
+
+def test_an_entry_names_its_weights_where_the_model_has_no_scopes():
+    params = {"layers": [{"up": w, "down": w.T} for w in OTHERS]}
+
+    def model(x):
+        for layer in params["layers"]:
+            x = x + f(x, layer["up"]) @ layer["down"]
+        return x
+
+    assert [found.path for found in find_residuals(model, X)] == [f"layers/{i}" for i in range(3)]
+    where = lambda found: found.path == "layers/2"  # noqa: E731
+
+    def loss(own):
+        nonlocal params
+        params = own
+        options = {"where": where, "rate": 1.0, "mode": "batch", "deterministic": False}
+        return jaxreg.gate_residuals(KEY, model, X, **options).sum()
+
+    moved = [bool(layer["up"].any()) for layer in jax.grad(loss)(params)["layers"]]
+    assert moved == [True, True, False]

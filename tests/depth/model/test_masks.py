@@ -1,0 +1,110 @@
+"""A model's own DropPath is refused, however it is drawn. What only looks like one is not."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax, random
+
+import jaxreg
+from jaxreg._depth.model.masks import masked_sums
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import W, X, f, gated
+from tests.helpers import KEY
+
+HERE = r"test_masks\.py:\d+"
+
+
+def drop_path(x, rate=0.2, shape=(4, 1, 1)):
+    return jnp.where(random.bernoulli(KEY, 1 - rate, shape), x / (1 - rate), 0)
+
+
+def floored(x, rate=0.2):
+    return x * jnp.floor(1 - rate + random.uniform(KEY, (4, 1, 1))) / (1 - rate)
+
+
+def drawn_outside_a_scan(x):
+    masks = random.bernoulli(KEY, 0.8, (1, 4, 1, 1))
+    return lax.scan(lambda x, own: (x + own[0] * f(x, own[1]), None), x, (masks, W[None]))[0]
+
+
+MASKS = {
+    "where": lambda x: x + drop_path(f(x)),
+    "floor": lambda x: x + floored(f(x)),
+    "whole batch": lambda x: x + f(x) * random.bernoulli(KEY),
+    "then scaled": jax.checkpoint(lambda x: x + W[0] * drop_path(f(x))),
+    "vmapped": lambda x: jax.vmap(lambda x, key: x + f(x) * random.bernoulli(key))(
+        x, random.split(KEY, 4)
+    ),
+    "cond under vmap": lambda x: jax.vmap(
+        lambda x, key: lax.cond(random.bernoulli(key), lambda y: x + y, lambda _: x, f(x))
+    )(x, random.split(KEY, 4)),
+    "drawn outside a scan": drawn_outside_a_scan,
+    "drawn outside a checkpoint": lambda x: jax.checkpoint(lambda x, m: x + m * f(x))(
+        x, random.bernoulli(KEY, 0.8, (4, 1, 1))
+    ),
+    "for all layers": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (3, 4))[1, :, None, None],
+    "negated": lambda x: x + f(x) * ~random.bernoulli(KEY, 0.2, (4, 1, 1)),
+    "randint": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 0, 2),
+    "permutation": lambda x: x + f(x) * (random.permutation(KEY, 4) < 3)[:, None, None],
+    "inside the branch": lambda x: x + drop_path(f(x)) @ W,
+    "jaxreg's dropout": lambda x: (
+        x + jaxreg.dropout(KEY, f(x), rate=0.2, broadcast_dims=(1, 2), deterministic=False)
+    ),
+    "by cond": lambda x: x + lax.cond(random.bernoulli(KEY), f, jnp.zeros_like, x),
+    "by a subset": lambda x: x.at[(i := random.permutation(KEY, 4)[:2])].add(f(x[i])),
+    "of the sum": lambda x: jnp.where(random.bernoulli(KEY, 0.8, (4, 1, 1)), x + f(x), x),
+    "jaxreg's": lambda x: (
+        x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
+    ),
+}
+NOT_MASKS = {
+    "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
+    "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
+    "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
+    "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
+    "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),
+    "noise": lambda x: x + f(x) * random.uniform(KEY, (4, 1, 1)),
+    "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
+    "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
+}
+
+
+@pytest.mark.parametrize("name", MASKS | NOT_MASKS)
+def test_a_models_own_drop_path_is_refused(name):
+    model = (MASKS | NOT_MASKS)[name]
+    (found,) = find_residuals(model, X)
+    lines = masked_sums(jax.make_jaxpr(jax.value_and_grad(lambda x: model(x).sum()))(X))
+    assert bool(found.problem) == (name in MASKS)
+    if name not in ("by cond", "by a subset"):  # Those really skip.
+        assert lines == [found.source] * (name in MASKS)
+    if name in MASKS:
+        with pytest.raises(ValueError, match=f"{HERE}.*random mask.*rate to 0"):
+            gated(model, X)
+
+
+@pytest.mark.parametrize("blends", [False, True])
+def test_a_mask_on_a_whole_layer_refuses_all_its_branches(blends):
+    def model(x):
+        keep, h = random.bernoulli(KEY, 0.8), x + f(x)
+        h = h + f(h, -W)
+        return keep * h + (1 - keep) * x if blends else jnp.where(keep, h, x)
+
+    assert ["random mask" in found.problem for found in find_residuals(model, X)] == [True] * 2
+
+
+def test_rates_of_zero_that_a_scan_slices_always_keep():
+    def model(x, top):
+        step = lambda x, own: (x + drop_path(f(x, own[0]), own[1]), None)  # noqa: E731
+        return lax.scan(step, x, (jnp.stack([W, -W]), top * jnp.arange(2.0)))[0]
+
+    assert [bool(find_residuals(model, X, top)[1].problem) for top in (0.0, 0.1)] == [False, True]
+
+
+def test_a_long_chain_of_arithmetic_on_a_mask_is_followed_once():
+    def model(x):
+        keep = 1.0 * random.bernoulli(KEY, 1.0, (4, 1, 1))
+        for _ in range(200):  # Each doubles the number of paths.
+            keep = keep * keep
+        return x + keep * f(x)
+
+    assert not find_residuals(model, X)[0].problem
