@@ -2,9 +2,9 @@
 
 Flax's `sow` adds to the variable that it finds, and stores the result like any other state. A loss
 that `init` had sown would then be counted again in every step. Nothing marks such a variable, so a
-model that may hold one is first traced, without being run, to see what it sows. That
-survey breaks off as soon as the model has added to a stored value, before the objective can read
-the sum, and starts again without that value.
+model that may hold one is first traced, without being run, to see what it sows. That survey breaks
+off as soon as the model has added to a stored value, before the objective can read the sum, and
+starts again without that value.
 
 `flax.nnx` is imported only for an NNX model, since it does not load on every version of JAX.
 """
