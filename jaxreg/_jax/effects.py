@@ -52,7 +52,7 @@ def in_one_piece(arm: Traced) -> Callable[..., Any]:
 
     Under `grad`, a scan moves whatever is the same in every step out of the loop. It does so to a
     new `Ref` of zeros too, which all steps then share, and the values are wrong in silence. Nothing
-    leaves a conditional whose predicate depends on the step. A test tells when JAX has mended this.
+    leaves a conditional whose predicate depends on the step. JAX 0.12.2 has mended this.
     """
 
     def run(*args: Any) -> Any:

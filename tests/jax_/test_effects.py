@@ -73,11 +73,12 @@ def test_a_branch_that_cannot_be_recomputed_has_its_gradient(branch, mode):
     assert_close(got, jax.jit(jax.grad(plain, (0, 1)))(*args, gates), 1e-4)
 
 
-def test_a_plain_scan_still_shares_a_scratch_ref_between_its_steps():
-    """Once this fails, limit `effects.in_one_piece` to the versions of JAX that need it."""
+def test_only_before_jax_0_12_2_a_plain_scan_shares_a_scratch_ref_between_its_steps():
+    """`effects.in_one_piece` can go once jaxreg needs that version."""
 
     def scanned(x):
         return jax.lax.scan(lambda x, _: (with_scratch(x), None), x, length=2)[0]
 
     differentiated, _ = jax.jit(jax.value_and_grad(scanned))(0.5)
-    assert not np.isclose(differentiated, jax.jit(scanned)(0.5))
+    is_right = np.isclose(differentiated, jax.jit(scanned)(0.5))
+    assert is_right == (jax.__version_info__ >= (0, 12, 2))
