@@ -1,4 +1,4 @@
-"""Gated models at inference, each beside its twin that is made of Flax's layers alone.
+"""Gated models at inference, each beside what it must equal, from Flax's layers where it can be.
 
 As a program, it converts them into a folder. jax2onnx patches JAX and Flax, and so is kept out of
 the process of the other tests.
@@ -15,6 +15,7 @@ from flax import nnx
 import jaxreg
 import jaxreg.linen
 import jaxreg.nnx
+from jaxreg.models import ResidualMLP
 
 WIDTH = 8
 
@@ -76,7 +77,19 @@ def in_nnx():
     return gated, plain
 
 
-MODELS = {"linen": in_linen, "nnx": in_nnx}
+def in_a_stack():
+    model = ResidualMLP(WIDTH, 3, depth=2, width=WIDTH, dropout=0.1, rngs=nnx.Rngs(0))
+    nnx.update(model, perturbed(nnx.state(model, nnx.Param)))
+    model.eval()
+    model.set_attributes(rngs=None)
+
+    def forward(x):
+        return model(x[:, 0])
+
+    return forward, forward
+
+
+MODELS = {"linen": in_linen, "nnx": in_nnx, "stack": in_a_stack}
 
 if __name__ == "__main__":
     from jax2onnx import to_onnx
