@@ -94,7 +94,7 @@ class ResidualMLP(GatedNetwork):
         self.head = nnx.Linear(width, num_classes, rngs=rngs)
 
     def _embed(self, x: jax.Array) -> jax.Array:
-        return self.embed(x.reshape(len(x), -1))
+        return self.embed(x.reshape(x.shape[0], -1))
 
     def _parts(self) -> list[nnx.Module]:
         return [self.stack]
