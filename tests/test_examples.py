@@ -11,10 +11,11 @@ from examples import (
     deit_recipe,
     layer_pruning,
     linen_retrofit,
+    maxtext_layers,
     pretrain_decoder,
     pretrained_gpt2,
 )
-from tests.helpers import finish, normal, start
+from tests.helpers import finish, needs_four_devices, normal, start
 
 
 def numbers(line):
@@ -98,3 +99,38 @@ def test_deit_recipe(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(deit_recipe, "BATCH", 2)  # Fewer capacities to compile.
     deit_recipe.main(str(tmp_path / "data.npz"), True, steps=60, depth=1)
     assert capsys.readouterr().out.count("accuracy 100.00%") == 3
+
+
+class Scanned(nnx.Module):
+    """With the traits of MaxText's Mixtral: layers on axis 1, a checkpoint, and a sown loss."""
+
+    def __init__(self):
+        shape = 8, maxtext_layers.LAYERS, 8
+        self.table = nnx.Param(normal(maxtext_layers.VOCABULARY, 8))
+        self.out, self.wo, self.router = (nnx.Param(normal(*shape, seed=i) / 3) for i in range(3))
+
+    def __call__(self, tokens, positions, segments, enable_dropout):
+        def whole(weight):
+            return jax.lax.with_sharding_constraint(weight, jax.P())
+
+        def layer(h, weights):
+            out, wo, router = map(whole, weights)
+            h = h + jax.nn.standardize(h + positions[..., None]).cumsum(1) / 9 @ out
+            scores = jax.nn.softmax(h @ router)
+            return h + (scores * h) @ wo, scores.mean((0, 1)).var()
+
+        stacks = [weight[...].swapaxes(0, 1) for weight in (self.out, self.wo, self.router)]
+        h, losses = jax.lax.scan(jax.checkpoint(layer), self.table[...][tokens], stacks)
+        self.sow(nnx.Intermediate, "moe_lb_loss", losses)
+        return jax.nn.standardize(h) @ self.table[...].T
+
+
+@needs_four_devices
+def test_maxtext_layers_on_a_model_of_our_own(capsys):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "fsdp")):
+        model = Scanned()
+        nnx.update(model, jax.device_put(nnx.state(model), jax.P("fsdp")))
+        gated, masked = np.array(list(maxtext_layers.train(model, steps=6, stage=0.5))).T
+    np.testing.assert_allclose(gated, masked, rtol=1e-4)
+    report = capsys.readouterr().out
+    assert gated[-1] < gated[0] and numbers(report)[0] < 0.85 and "conditional" not in report
