@@ -100,10 +100,9 @@ def main() -> None:
             params = nnx.state(model, nnx.Param)
             nnx.update(model, jax.tree.map(jax.device_put, params, nnx.get_partition_spec(params)))
             losses = np.array(list(train(model, steps=50)))
-        difference = np.abs(losses[:, 0] - losses[:, 1]).max()
-        print(
-            f"{family}: loss {losses[0, 0]:.3f} to {losses[-1, 0]:.3f}, {difference:.1e} from masking"
-        )
+        ours, by_hand = losses.T
+        gap = np.abs(ours - by_hand).max()
+        print(f"{family}: the loss goes from {ours[0]:.3f} to {ours[-1]:.3f}, {gap:.0e} from masks")
 
 
 if __name__ == "__main__":
