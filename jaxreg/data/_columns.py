@@ -162,7 +162,7 @@ def _with_commas(cells: Cells, with_points: dict[str, np.ndarray]) -> dict[str, 
     """The same columns with decimal commas. That is slow, so it is done only where it matters."""
     fitting = [name for name, values in with_points.items() if not np.isinf(values).any()]
     # One unfit cell rules a column out, and its first rows usually have one.
-    ruled_out = cells.having(fitting, f"CASE WHEN index < 5 THEN isinf({_number('comma')}) END")
+    ruled_out = cells.having(fitting, f"index < 5 AND isinf({_number('comma')})")
     columns = dict.fromkeys(ruled_out, np.full(cells.length, np.inf))
     # A column with neither mark reads alike in both ways.
     rest = [name for name in with_points if name not in columns]

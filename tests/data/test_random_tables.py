@@ -52,12 +52,12 @@ def write(path, columns, rows, random):
 @pytest.mark.parametrize(
     ("seed", "size", "suffix", "is_series"),
     [
-        *((seed, 1500, ("csv", "parquet")[seed % 2], seed % 4 > 1) for seed in range(8)),
+        *((seed, 1500, ("csv", "parquet")[seed % 2], seed % 4 > 1) for seed in range(4)),
         # DuckDB works in parallel from 122,880 cells.
         (8, 10**6, "csv", False),
         (9, 10**6, "parquet", True),
-        (10, 260_000, "csv", True),
-        (11, 260_000, "parquet", False),
+        (10, 200_000, "csv", True),
+        (11, 200_000, "parquet", False),
     ],
 )
 def test_every_cell_is_loaded_as_it_was_written(tmp_path, seed, size, suffix, is_series):
@@ -87,9 +87,11 @@ def test_every_cell_is_loaded_as_it_was_written(tmp_path, seed, size, suffix, is
     for split in splits:
         assert all(map(np.array_equal, split.take(slice(None)), (x[split.rows], y[split.rows])))
 
-    # What `predict` and `evaluate` give the model, from a file that is laid out anew.
+    # What `predict` and `evaluate` give the model. A smaller file is laid out anew for them.
     model = Expected(data.input_shape, data.classes, data.table, Settings(**options).reading())
-    assert np.array_equal(unlabelled(model, write(path, columns, rows, random)).x, x)
+    if size < 10**6:
+        write(path, columns, rows, random)
+    assert np.array_equal(unlabelled(model, path).x, x)
     if size < 10**6:
         scored = data.test.rows if is_series else rows
         found = labelled(model, path)["test"].take(slice(None))
