@@ -16,6 +16,7 @@ from jaxreg._depth.gate.residual import (
     residual_with_state,
 )
 from jaxreg._depth.model.gate_residuals import gate_residuals
+from jaxreg._depth.model.pruning import prune_residuals
 from jaxreg._depth.stack.scan_layers import scan_layers
 from jaxreg._jax.backend import using_cpu_path
 from jaxreg._jax.remat import Remat
@@ -58,6 +59,7 @@ __all__ = [
     "layer_drop",
     "layer_norm",
     "mixup",
+    "prune_residuals",
     "residual",
     "residual_with_state",
     "rms_norm",

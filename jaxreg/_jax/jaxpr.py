@@ -31,7 +31,7 @@ MATMUL, RAGGED_MATMUL, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_
 JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
 CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
-DROPOUT = "jaxreg_dropout"
+DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
 # Each result is its operand, stored or named otherwise.
 RELABELS = {
@@ -264,6 +264,44 @@ def resized(name: str, params: Params, link: Link | None, out: Shape) -> Params:
     if sizes[link.ins[0]] > 1:  # A gather takes one entry at a time along an axis that it maps.
         sizes[link.ins[0]] = out[link.outs[0]]
     return params | {field: tuple(sizes)}
+
+
+class Picks(NamedTuple):
+    """Each entry of the results along `axis` is a copy of one entry of an operand.
+
+    `sources[result][entry]` is that operand and its entry. An array that lacks the axis, as the
+    operands of a stack do, counts as one entry.
+    """
+
+    axis: int
+    rank: int
+    sources: Sequence[Sequence[tuple[int, int]]]
+
+
+def picks(name: str, params: Params, ins: Sequence[Shape], outs: Sequence[Shape]) -> Picks | None:
+    """None unless the equation only cuts or joins arrays along one axis, at fixed places."""
+    if name == ASSEMBLE:
+        return Picks(0, len(outs[0]), [params["sources"]])
+    if name == STACK:
+        return Picks(params["axis"], len(outs[0]), [[(k, 0) for k in range(len(ins))]])
+    if name == "unstack":
+        return Picks(params["axis"], len(ins[0]), [[(0, i)] for i in range(len(outs))])
+    if name == CONCATENATE:
+        axis = params["dimension"]
+        joined = [(k, i) for k, shape in enumerate(ins) for i in range(shape[axis])]
+        return Picks(axis, len(outs[0]), [joined])
+    if name == "split":
+        entries = ((0, i) for i in range(ins[0][params["axis"]]))
+        parts = [[next(entries) for _ in range(size)] for size in params["sizes"]]
+        return Picks(params["axis"], len(ins[0]), parts)
+    if name == "slice":
+        cut = [axis for axis, size in enumerate(ins[0]) if size != outs[0][axis]]
+        if len(cut) == 1:
+            (axis,) = cut
+            start, limit = params["start_indices"][axis], params["limit_indices"][axis]
+            stride = params["strides"][axis] if params["strides"] else 1
+            return Picks(axis, len(outs[0]), [[(0, i) for i in range(start, limit, stride)]])
+    return None
 
 
 def summed_axes(name: str, params: Params) -> list[tuple[int, ...]]:

@@ -10,12 +10,14 @@ from jaxreg.analysis._ensembles import (
     expectation,
     monte_carlo,
 )
+from jaxreg.analysis._ranking import Ranking, rank_residuals
 from jaxreg.analysis._skip_report import SkipReport, skip_report
 
 __all__ = [
     "Comparison",
     "Estimate",
     "FoundResidual",
+    "Ranking",
     "SkipReport",
     "compare",
     "depth_distribution",
@@ -23,5 +25,6 @@ __all__ = [
     "expectation",
     "find_residuals",
     "monte_carlo",
+    "rank_residuals",
     "skip_report",
 ]

@@ -19,7 +19,7 @@ from jaxreg._depth.gate.draws import Gate
 from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.gate.state import Changes, zeros
 from jaxreg._depth.model.depth import KeptSteps, Obstacle
-from jaxreg._depth.model.graph import Node, Value
+from jaxreg._depth.model.graph import Node, Program, Value
 from jaxreg._depth.model.leaves import Old, Write
 from jaxreg._depth.model.model import Division
 from jaxreg._depth.model.owners import Plan, Unit
@@ -50,10 +50,7 @@ class Runner:
             return run(self._steps(plan, gates), frame, plan.graph.outputs)
 
     def _steps(self, plan: Plan, gates: Gates) -> list[Step]:
-        made = {node for node in plan.graph.nodes}
-        steps = [
-            self._undone(node, old) for node, old in plan.leaves.undone.items() if node in made
-        ]
+        steps = old_parts(self.division.trace.program, plan)
         for step in plan.order:
             if isinstance(step, Unit):
                 gate = gates[plan.gates.index(step.sums[0])]
@@ -74,19 +71,6 @@ class Runner:
             for value in filter(plan.holds.__contains__, step.outs):
                 steps.append(self._held(plan, value, plan.holds[value], gates))
         return steps
-
-    def _undone(self, node: Node, old: Hashable) -> Step:
-        """The old values of a node's operands, from that of its result."""
-        program = self.division.trace.program
-
-        def compute(frame: Frame) -> Arrays:
-            shapes = list(map(program.shape, node.ins))
-            parts = ops.undo_move(node.name, node.params, jnp.asarray(frame[old]), shapes)
-            return [
-                cast_like(part, program.types[v]) for part, v in zip(parts, node.ins, strict=True)
-            ]
-
-        return Step([old], list(map(Old, node.ins)), compute)
 
     def _held(self, plan: Plan, value: Value, write: Write, gates: Gates) -> Step:
         """State that the trunk computes stays as it was, unless all its branches ran."""
@@ -279,6 +263,22 @@ class _Loop:
 
         _, ys = lax.scan(step, first, (stacked, after))
         return dict(zip(way.afterwards, ys, strict=True))
+
+
+def old_parts(program: Program, plan: Plan) -> list[Step]:
+    """The steps that take the old state apart, as the graph puts the new state together."""
+
+    def undone(node: Node, old: Hashable, frame: Frame) -> Arrays:
+        shapes = list(map(program.shape, node.ins))
+        parts = ops.undo_move(node.name, node.params, jnp.asarray(frame[old]), shapes)
+        return [cast_like(part, program.types[v]) for part, v in zip(parts, node.ins, strict=True)]
+
+    made = set(plan.graph.nodes)
+    return [
+        Step([old], list(map(Old, node.ins)), functools.partial(undone, node, old))
+        for node, old in plan.leaves.undone.items()
+        if node in made
+    ]
 
 
 @contextlib.contextmanager
