@@ -213,6 +213,10 @@ def closed_over(eqn: core.JaxprEqn) -> int:
     return eqn.params["num_consts"]
 
 
+def permutation(params: Params) -> Sequence[int]:
+    return params["permutation"]
+
+
 def undo_move(name: str, params: Params, result: jax.Array, shapes: Sequence[Shape]) -> list[Any]:
     """The operands, of those shapes, of an equation that only rearranged them into `result`."""
     if name == TRANSPOSE:

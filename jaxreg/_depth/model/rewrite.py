@@ -1,38 +1,30 @@
-"""Runs a model's plan: the trunk as it was traced, and each unit behind its gate.
-
-A scan with gates in it is driven by the same scans as a stack that was written for `scan_layers`.
-"""
+"""Runs a model's plan: the trunk as it was traced, and each unit behind its gate."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreg._core.types import PyTree
 from jaxreg._depth.gate import engine
 from jaxreg._depth.gate.draws import Gate
 from jaxreg._depth.gate.options import GateOptions
-from jaxreg._depth.gate.state import Changes, zeros
+from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.depth import KeptSteps, Obstacle
 from jaxreg._depth.model.graph import Node, Program, Value
 from jaxreg._depth.model.leaves import Old, Write
+from jaxreg._depth.model.loops import Arrays, Gates, Loop, Stored
 from jaxreg._depth.model.model import Division
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.steps import Frame, Step, run
 from jaxreg._depth.model.unit_arms import UnitArms
-from jaxreg._depth.stack.layers import LayerOutputs, LayerScan
-from jaxreg._depth.stack.scans import Read, scan_gates
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import mark
 from jaxreg._jax.tracing import cast_like, is_staging
-
-Arrays = Sequence[jax.Array]
-Gates = Gate | list[Gate]  # One for each of a plan's `gates`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +55,8 @@ class Runner:
                 own = gates[first : first + len(inner.gates) * step.scan.length]
                 olds = [plan.leaves.sliced[v] for v in step.outs if v in plan.leaves.sliced]
                 compute = functools.partial(self._scan, step, inner, own)
-                steps.append(
-                    dataclasses.replace(Step.of(step), ins=[*step.ins, *olds], compute=compute)
-                )
+                ins = [*step.ins, *olds, *(node.ins[0] for node in self._turned(step).values())]
+                steps.append(dataclasses.replace(Step.of(step), ins=ins, compute=compute))
             else:
                 steps.append(Step.of(step))
             for value in filter(plan.holds.__contains__, step.outs):
@@ -108,6 +99,13 @@ class Runner:
             error.add_note(f"This is in the branch of the sum at {line.source}.")
             raise
 
+    def _turned(self, scan: Node) -> dict[Value, Node]:
+        """The transposition that makes each stack, if one does, by the body's value for it."""
+        program = self.division.trace.program
+        _, _, stacks = scan.scan.operands(list(zip(scan.bodies[0].inputs, scan.ins, strict=True)))
+        turns = {key: program.made_by(stack, ops.TRANSPOSE) for key, stack in stacks}
+        return {key: turn for key, turn in turns.items() if turn and program.is_inexact(key)}
+
     def _scan(self, node: Node, plan: Plan, gates: Gates, frame: Frame) -> Arrays:
         scan, body, width = node.scan, plan.graph, len(plan.gates)
         shared, carry, stacks = scan.operands([frame[value] for value in node.ins])
@@ -118,8 +116,22 @@ class Runner:
             for outer, inner in zip(node.outs, body.outputs, strict=True)
             if outer in plan.leaves.sliced
         }
-        around = Frame(self.division.trace.program.known).holding(shared_keys, shared)
-        loop = _Loop(self, node, plan, around, dict(zip(carry_keys, carry, strict=True)))
+        stored = {}
+        if scan.reverse:
+            stored = {
+                key: Stored(whole, range(whole.ndim))
+                for key, whole in stacked.items()
+                if self.division.trace.program.is_inexact(key)
+            }
+        for key, turn in self._turned(node).items():
+            stored[key] = Stored(frame[turn.ins[0]], ops.permutation(turn.params))
+
+        def steps_for(gates: Gates, options: GateOptions) -> list[Step]:
+            return dataclasses.replace(self, options=options)._steps(plan, gates)
+
+        program, first = self.division.trace.program, dict(zip(carry_keys, carry, strict=True))
+        around = Frame(program.known).holding(shared_keys, shared)
+        loop = Loop(program, steps_for, self.options, node, plan, around, first)
 
         def in_order(arrays: PyTree) -> PyTree:
             return jax.tree.map(lambda leaf: leaf[::-1], arrays) if scan.reverse else arrays
@@ -132,137 +144,13 @@ class Runner:
             if not is_staging():
                 outs = loop.one_by_one(stacked, olds, columns)
             elif is_whole and isinstance(way, KeptSteps):
-                outs = loop.over_kept_steps(way, stacked, olds, gate)
+                is_fixed = gate.mode == "fixed-depth"
+                outs = loop.over_kept_steps(way, stacked, olds, gate, stored if is_fixed else {})
             else:
                 with _obstacle(gate, way if isinstance(way, Obstacle) else None):
                     outs = loop.over_all_steps(stacked, olds, columns)
         last, ys = scan.results(outs)
         return [*last, *in_order(ys)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Loop:
-    """The ways to run one scan. Each returns the results of its node.
-
-    `stacked` has the stacks, and `olds` the old state, by the value of the body that each is for.
-    """
-
-    runner: Runner
-    node: Node
-    plan: Plan
-    shared: Frame
-    first: Mapping[Value, jax.Array]  # The carry.
-
-    def _step(
-        self,
-        carry: Mapping[Value, jax.Array],
-        read: Callable[[], tuple[PyTree, PyTree]],
-        gates: Gates,
-        wanted: Sequence[Value],
-        options: GateOptions | None = None,
-    ) -> list[jax.Array]:
-        def slices() -> dict[Hashable, jax.Array]:
-            stacked, olds = read()
-            return stacked | {Old(value): old for value, old in olds.items()}
-
-        runner = dataclasses.replace(self.runner, options=options or self.runner.options)
-        frame = Frame(self.shared, slices).holding(carry, carry.values())
-        return run(runner._steps(self.plan, gates), frame, wanted)
-
-    def _whole_step(self, carry: PyTree, read: Read, gates: Gates) -> tuple[PyTree, PyTree]:
-        last, ys = self.node.scan.results(self._step(carry, read, gates, self.plan.graph.outputs))
-        return dict(zip(self.first, last, strict=True)), ys
-
-    def over_all_steps(self, stacked: PyTree, olds: PyTree, gates: list[Gate]) -> Arrays:
-        scan = self.node.scan
-        carry, ys = scan_gates(
-            self._whole_step, dict(self.first), (stacked, olds), gates, scan.length, scan.unroll
-        )
-        return [*map(carry.get, self.first), *ys]
-
-    def one_by_one(self, stacked: PyTree, olds: PyTree, gates: list[Gate]) -> Arrays:
-        """Outside `jit`, a scan that is built anew would be compiled anew at every call."""
-        carry, each = self.first, []
-        for i in range(self.node.scan.length):
-            own = jax.tree.map(lambda leaf, i=i: leaf[i], (stacked, olds))
-            carry, ys = self._whole_step(carry, lambda own=own: own, [gate[i] for gate in gates])
-            each.append(ys)
-        return [*carry.values(), *map(jnp.stack, zip(*each, strict=True))]
-
-    def over_kept_steps(self, way: KeptSteps, stacked: PyTree, olds: PyTree, gate: Gate) -> Arrays:
-        """Only the unit is scanned, so a step whose gate is off can be left out."""
-        outputs, carry_keys = self.plan.graph.outputs, list(self.first)
-        results, free = self._free_carries(way, stacked)
-        carried = [way.stream, *(i for i in way.written if i < len(carry_keys))]
-        written = [i for i in way.written if i not in carried]
-        # A leaf that a kept step replaces has its old value under the name of the new one.
-        old_keys = {outputs[i]: way.unit.writes[outputs[i]] for i in written}
-        state = {
-            str(new): olds[old.value] if isinstance(old, Old) else stacked[old]
-            for new, old in old_keys.items()
-            if old is not None
-        }
-
-        def slices(read: Read) -> Callable[[], tuple[PyTree, PyTree]]:
-            return lambda: read()[1]["slices"]
-
-        def layer(
-            x: Arrays, read: Read, gates: Sequence[Gate], options: GateOptions | None = None
-        ) -> tuple[Arrays, LayerOutputs]:
-            carry = {carry_keys[i]: array for i, array in zip(carried, x, strict=True)}
-            wanted = [outputs[i] for i in (*carried, *written)]
-            outs = self._step(carry, slices(read), [*gates] * len(way.unit.sums), wanted, options)
-            new = dict(zip(map(str, old_keys), outs[len(carried) :], strict=True))
-            y = outs[: len(carried)]
-            return y, LayerOutputs(None, Changes.between(None, new), y if way.afterwards else None)
-
-        first = [jnp.asarray(self.first[carry_keys[i]]) for i in carried]
-        scan = LayerScan(
-            layer, first, (state, {"slices": (stacked | free, olds)}), [gate], self.runner.options
-        )
-        last, (_, changes, streams) = scan.run(self.node.scan.length)
-        new = changes.applied_to(None)
-        results |= dict(zip(carried, last, strict=True)) | {
-            i: new[str(outputs[i])] for i in written
-        }
-        if streams is not None:
-            results |= self._afterwards(way, stacked | free, first[0], streams[0])
-        return [results[i] for i in range(len(outputs))]
-
-    def _trunk(self, given: Mapping[Value, jax.Array], places: Sequence[int]) -> list[jax.Array]:
-        """Some results of the body that need nothing of its unit but what is `given`."""
-        steps = [Step.of(step) for step in self.plan.order if isinstance(step, Node)]
-        steps = [dataclasses.replace(step, checkpoints=()) for step in steps]
-        frame = Frame(self.shared).holding(given, given.values())
-        return run(steps, frame, [self.plan.graph.outputs[i] for i in places])
-
-    def _free_carries(self, way: KeptSteps, stacked: PyTree) -> tuple[dict[int, jax.Array], PyTree]:
-        """The last value of each, and a stack of the values that the steps are given."""
-        keys = [list(self.first)[i] for i in way.free]
-        if not keys:
-            return {}, {}
-
-        def step(carry: PyTree, slices: PyTree) -> tuple[PyTree, PyTree]:
-            return dict(zip(keys, self._trunk(carry | slices, way.free), strict=True)), carry
-
-        first = {key: self.first[key] for key in keys}
-        last, each = lax.scan(step, first, stacked, self.node.scan.length)
-        return {i: last[key] for i, key in zip(way.free, keys, strict=True)}, each
-
-    def _afterwards(
-        self, way: KeptSteps, stacked: PyTree, first: jax.Array, after: jax.Array
-    ) -> dict[int, jax.Array]:
-        """The stacked results that read the stream before or `after` each step, or not at all."""
-        total, carry = way.unit.outs[0], list(self.first)[way.stream]
-        like = self.runner.division.trace.program.types[total]
-
-        def step(before: jax.Array, own: PyTree) -> tuple[jax.Array, Arrays]:
-            slices, after = own
-            given = {carry: before, total: cast_like(after.reshape(like.shape), like)}
-            return after, self._trunk(slices | given, way.afterwards)
-
-        _, ys = lax.scan(step, first, (stacked, after))
-        return dict(zip(way.afterwards, ys, strict=True))
 
 
 def old_parts(program: Program, plan: Plan) -> list[Step]:

@@ -247,3 +247,13 @@ def test_with_fsdp_a_dropped_layer_gathers_no_weights(kind):
         assert_equals_masking(model, 0.5, x, weights, mode="fixed-depth")
         report = skip_report(jax.grad(loss), weights, KEY, x)
     assert report.expected_bytes["all-gather"] == report.dense_bytes["all-gather"] / 2
+
+
+def test_weights_with_their_layers_on_another_axis_are_not_copied():
+    def model(h, stored):
+        return lax.scan(lambda h, w: (h + f(h, w), None), h, stored.swapaxes(0, 1))[0]
+
+    stored = jax.ShapeDtypeStruct((64, 16, 64), jnp.float32)
+    run = jax.jit(functools.partial(gated, model, mode="fixed-depth", rate=0.5))
+    memory = run.lower(normal(2, 64), stored).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * stored.size / 4
