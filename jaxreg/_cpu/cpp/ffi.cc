@@ -190,13 +190,16 @@ const Kernels& kernels_for([[maybe_unused]] Index isa) {
 }
 
 // XLA maps its buffers afresh at each call, and a fault for every 4 kB costs more than the write.
-// Results lie side by side in one mapping, so the advice covers each huge page that one touches.
+// They lie side by side in one mapping, and a huge page is lost once any part of it is touched. So
+// the advice reaches past a result, to the neighbours that XLA's own loops will write.
 void advise_huge_pages([[maybe_unused]] ffi::AnyBuffer result) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kPage = 2 << 20;
-  const auto data = std::uintptr_t(result.untyped_data());
-  const auto begin = data & -kPage, end = (data + result.size_bytes() + kPage - 1) & -kPage;
-  if (result.size_bytes() >= kPage / 4) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+  const std::uintptr_t data = std::uintptr_t(result.untyped_data()), size = result.size_bytes();
+  if (size < kPage / 4) return;
+  const std::uintptr_t reach = std::min({16 * size, 8 * kPage, data});
+  const std::uintptr_t begin = (data - reach) & -kPage, end = (data + size + reach) & -kPage;
+  madvise((void*)begin, end - begin, MADV_HUGEPAGE);
 #endif
 }
 
