@@ -339,8 +339,10 @@ class _Schedule:
                 kind, first, last = Kind.PER_COLUMN, split, len(shape)
             else:
                 kind, first, last = Kind.FULL, 0, len(shape)
-            array = lax.reshape(self.arrays[source], _squeezed(source.aval.shape))
-            array = lax.broadcast_in_dim(array, shape[first:last], [axis - first for axis in axes])
+            array = jnp.asarray(self.arrays[source])
+            if len(axes) < last - first:
+                places = [axis - first for axis in axes]
+                array = lax.broadcast_in_dim(array.squeeze(), shape[first:last], places)
             return own.operand(kind, array)
 
         # The steps that the group needs, found backwards and then emitted forwards.
