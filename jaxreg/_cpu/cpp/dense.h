@@ -37,7 +37,7 @@ inline void pack_strip(const Dense& d, const float* b, Index depth, Index width,
 }
 
 constexpr Index kBlockDepth = 256, kBlockColumns = kLanes == 16 ? 768 : 384;  // b's, for L2
-constexpr Index kBlockRows = 192, kTileRows = 12;
+constexpr Index kBlockRows = 192, kTileRows = 12, kSmallTileRows = 48;
 
 // A block of c from the matching rows of a and columns of b.
 // `following` is how far the next product of the batch lies from this one.
@@ -48,7 +48,7 @@ void dense_block(const Dense& d, Index rows, Index columns, const float* a, cons
       d.transposed_a ? kBlockDepth / 2 : kBlockDepth;  // The next block is in L2 too.
   const Index length = padded(ceil_div(d.depth, ceil_div(d.depth, most)));
   const Index height = min(rows, kBlockRows), a_stride = padded(height) | kLanes;
-  const Buffer strips(length * padded(columns)), edge(kTileRows * kStrip);
+  const Buffer strips(length * padded(columns)), edge(kSmallTileRows * kStrip);
   const Buffer packed_a(d.transposed_a ? length * a_stride : 0);
   for (Index k = 0; k < d.depth; k += length) {
     const Index depth = min(length, d.depth - k);
@@ -66,8 +66,9 @@ void dense_block(const Dense& d, Index rows, Index columns, const float* a, cons
                              : Ahead(a + following.a, d.depth, rows, lines.a),
               d.transposed_b ? Ahead(b + following.b, d.depth, columns, lines.b)
                              : Ahead(b + following.b, columns, d.depth, lines.b)};
-    for (Index row = 0; row < rows; row += kTileRows) {
-      const Index count = min(kTileRows, rows - row);
+    const Index tile_rows = is_small ? kSmallTileRows : kTileRows;
+    for (Index row = 0; row < rows; row += tile_rows) {
+      const Index count = min(tile_rows, rows - row);
       Matmul m{count, depth, 0, a + row * lines.a + k, lines.a, 1, nullptr, nullptr};
       if (d.transposed_a) {
         for (Index i = 0; row % height == 0 && i < depth; ++i)
