@@ -11,6 +11,7 @@ A value that holds none, such as `arange(batch)`, may still meet them along a li
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -60,6 +61,7 @@ class Batch:
     """What was proved of one program, for a batch of `rows`.
 
     Attributes:
+      inputs: The program's inputs that hold examples.
       strides: For each value that holds examples, how many of its entries, counted in row-major
         order, lie between one example and the next. A reshape does not change that.
       wants: For each node that treats the examples apart, the layout of each operand on its link.
@@ -69,6 +71,7 @@ class Batch:
 
     program: Program
     rows: int
+    inputs: Sequence[Value]
     strides: dict[Value, int] = dataclasses.field(default_factory=dict)
     wants: dict[Node, Layouts] = dataclasses.field(default_factory=dict)
     mixing: set[Node] = dataclasses.field(default_factory=set)
@@ -87,6 +90,17 @@ class Batch:
 
     def layouts(self, values: Sequence[Value]) -> list[Layout | None]:
         return list(map(self.layout, values))
+
+    def by_example(self, value: Value) -> Layout | None:
+        """Its layout, if each example has a part of its own, which a mean over devices has not."""
+        return self.layout(value) if self.rows > 1 or value in self._local else None
+
+    @functools.cached_property
+    def _local(self) -> set[Value]:
+        """What comes from the examples with no collective on the way."""
+        makers = self.program.maker.items()
+        shared = {value for value, node in makers if node.name in ops.COLLECTIVES}
+        return self.program.downstream(self.inputs, stop=shared) - shared
 
     def wanted(self, value: Value, depth: int = 8) -> Layout | None:
         """Its layout, or the one in which the nodes that read it want it, directly or nearly so."""
@@ -112,7 +126,8 @@ def follow_batch(
     A sum over the examples counts as apart if it has a `summable` operand. That is for a backward
     pass, where a dropped example adds zero.
     """
-    follower = _Follower(Batch(program, rows), summable)
+    holding = [value for value, layout in zip(program.graph.inputs, inputs, strict=False) if layout]
+    follower = _Follower(Batch(program, rows, holding), summable)
     if rows > 1:
         follower.graph(program.graph, [*inputs, *[None] * len(program.graph.inputs)])
     return follower.batch

@@ -181,8 +181,8 @@ class Program:
         """`values` and all that they are computed from, but not what lies behind `stop`."""
         return _reached(values, self.sources, stop)
 
-    def downstream(self, values: Iterable[Value]) -> set[Value]:
-        return _reached(values, self.sinks, ())
+    def downstream(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
+        return _reached(values, self.sinks, stop)
 
     def flops(self, nodes: Iterable[Node]) -> float:
         """Of matmuls, convolutions and poolings."""

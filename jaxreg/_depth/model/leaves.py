@@ -4,9 +4,10 @@ A branch's *activations* are the values that depend on `x` and that only it need
 result. A leaf stays if it is computed from those of a dropped branch, or if it serves only to
 compute such leaves, as the count behind a running mean does. Every other leaf moves on.
 
-A leaf that comes from several branches is taken apart where that is exact: through a stack or a
+A leaf that comes from several layers is taken apart where that is exact: through a stack or a
 transposition, into the steps of a scan, and along a chain of additions or updates in place. Each
-part then follows its own branch. What cannot be taken apart stays if any of them is dropped.
+part then follows its own branch, and one that has no gate moves on. What cannot be taken apart
+stays if any of its branches is dropped.
 """
 
 import dataclasses
@@ -126,7 +127,8 @@ class _Splitter:
         if not sums or node is None:
             return
         items = self.sums.items[graph]
-        if sums.isdisjoint(items) or not any(sums <= run for run in self.together):
+        has_one_gate = not sums.isdisjoint(items) and any(sums <= run for run in self.together)
+        if not has_one_gate or (old is not None and self._has_ungated_part(value, old)):
             if node in items and self._into_scan(graph, node, value, old):
                 return
             if self._through_move(graph, node, old):
@@ -145,6 +147,22 @@ class _Splitter:
             return sources.get(value, _NONE)
         served = (v for node in graph.nodes for v in node.outs if v in self.served)
         return _NONE.union(*map(sources.__getitem__, served))
+
+    def _has_ungated_part(self, value: Value, old: Hashable) -> bool:
+        """Whether it would come apart into something from `x` that no gate should hold back."""
+        program = self.trace.program
+        if not self.leaves.sources.get(value):
+            is_data = value in self.trace.from_x and program.is_inexact(value)
+            return is_data and not self._is_start(value, old)
+        node = program.maker[value]
+        has_parts = self._only_rearranges(node) or self._earlier_version(node, old) is not None
+        return has_parts and any(self._has_ungated_part(part, old) for part in node.ins)
+
+    def _only_rearranges(self, node: Node) -> bool:
+        if node.name in (ops.CONCATENATE, ops.STACK):
+            return True
+        is_same = len(node.ins) == 1 and self.trace.program.holder(node.outs[0]) is not None
+        return is_same and (node.name == ops.TRANSPOSE or ops.keeps_order(node.name, node.params))
 
     def _is_own(self, value: Value, node: Node) -> bool:
         """Whether a gate may replace `value`, since outside its branch only `node` reads it."""
@@ -169,11 +187,7 @@ class _Splitter:
         return True
 
     def _through_move(self, graph: Graph, node: Node, old: Hashable | None) -> bool:
-        is_same = len(node.ins) == 1 and self.trace.program.holder(node.outs[0]) is not None
-        is_move = is_same and (
-            node.name == ops.TRANSPOSE or ops.keeps_order(node.name, node.params)
-        )
-        if not (is_move or node.name in (ops.CONCATENATE, ops.STACK)):
+        if not self._only_rearranges(node):
             return False
         if not all(self._is_own(value, node) for value in node.ins if self._sums(graph, value)):
             return False
@@ -198,7 +212,9 @@ class _Splitter:
                 return value
             maker = program.maker.get(value)
             is_own = value not in self.trace.main and self._is_own(value, node)
-            if maker and is_own and self._earlier_version(maker, old) is not None:
+            # An update that later layers read belongs to no gate, and so is never replaced.
+            is_shared = node.name in ops.UPDATES and not self.leaves.sources.get(value)
+            if maker and (is_own or is_shared) and self._earlier_version(maker, old) is not None:
                 return value
         return None
 

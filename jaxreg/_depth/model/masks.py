@@ -59,17 +59,15 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
 def _mask_in_branch(trace: Trace, found: Sum, draws: "_Draws") -> Node | None:
     if found.node.name == ops.SCATTER_ADD and draws.picks_examples(found.node):
         return found.node
-    reached = {value for node in found.path for value in node.outs}
-    value = found.branch
-    while value in reached:  # Backwards, for as long as there is only one way to go.
-        node = trace.program.maker[value]
-        ways = {v for v in node.ins if v in reached or v == found.origin} - draws.drawn
-        if len(ways) != 1:
-            return None
-        if draws.drops(node):
-            return node
-        (value,) = ways
-    return None
+    reached, masks = {found.origin}, dict[Value, Node]()  # A value is masked if every way to it is.
+    for node in found.path:
+        ways = [value for value in node.ins if value in reached and value not in draws.drawn]
+        reached.update(node.outs)
+        if len(set(ways)) == 1 and draws.drops(node):
+            masks |= dict.fromkeys(node.outs, node)
+        elif ways and all(value in masks for value in ways):
+            masks |= dict.fromkeys(node.outs, masks[ways[0]])
+    return masks.get(found.branch)
 
 
 def _masked_layers(trace: Trace, graph: Graph, draws: "_Draws") -> Iterator[tuple[Node, Node]]:
@@ -124,12 +122,19 @@ class _Draws:
 
     def drops(self, node: Node) -> bool:
         """Whether the node may zero or replace whole examples of its other operand."""
-        if node.name not in (ops.MUL, ops.SELECT, ops.COND) or node.outs[0] in self.drawn:
+        is_product = node.name == ops.MUL or (
+            node.name == ops.MATMUL and not ops.summed_axes(node.name, node.params)
+        )
+        if not (is_product or node.name in (ops.SELECT, ops.COND)):
             return False
-        factors = node.ins if node.name == ops.MUL else node.ins[:1]
-        for choice in self.choices.intersection(factors):
-            (low, high), axes = self._facts(choice)
-            if node.name == ops.MUL:
+        if not node.outs or node.outs[0] in self.drawn:
+            return False
+        for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
+            if choice not in self.choices:
+                continue
+            (low, high), own = self._facts(choice)
+            axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
+            if is_product:
                 is_sign = (low, high) == (-1, 1)
                 may_drop = low <= 0 <= high and not is_sign
             else:
@@ -226,8 +231,8 @@ def _bounds(program: Program, node: Node, value: Value, operands: list[Bounds]) 
     dtype, is_boolean = program.types[value].dtype, program.has_dtype(value, np.bool_)
     if not isinstance(dtype, np.dtype) or dtype.kind == "c":
         return widest
-    if name == ops.IOTA:
-        return 0, max(program.shape(value))
+    if not operands:
+        return (0, max(program.shape(value))) if name == ops.IOTA else widest
     (low, high), rule = operands[0], (_OF_BOOLEANS if is_boolean else {}).get(name)
     rule = rule or _MONOTONE.get(name)
     if name in (ops.CONCATENATE, ops.STACK, ops.SELECT):

@@ -113,7 +113,9 @@ class Division:
         """Whether the scan, whose body has that plan, can run over its kept steps alone."""
         runs = {self._runs[found] for found in plan.gates}
         groups = [group for group in min(runs, key=len) if group is not None]
-        is_one_group = len(runs) == 1 and len(set(groups)) == len(groups)
+        # A group that reaches beyond its step could not be drawn with this scan's depth.
+        members = collections.Counter(self.gates)
+        is_one_group = len(runs) == 1 and all(members[own] == len(plan.gates) for own in groups)
         return kept_steps(self.trace, scan, plan, is_one_group)
 
     @functools.cached_property
@@ -167,6 +169,8 @@ class Division:
         matched = retracing.match(
             self.trace, self.batch, unit, self._by_label, other.trace, twin, labels, rows
         )
+        if matched and retracing.handed_total(self.trace, unit, matched):
+            return "it mixes the examples, and is handed a total over the whole batch from outside"
         return matched or (
             "it mixes the examples, and reads or writes an array whose size follows the batch but "
             "whose rows are not the examples"

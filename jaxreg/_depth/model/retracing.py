@@ -7,7 +7,8 @@ to the first trace by how they are computed, and must be whole or gathered rows 
 
 That is sound only if the branch finds its examples by its own means. An integer from outside that
 reaches a mixing node may be an index into the whole batch, so such a branch is masked instead. So
-is one whose smaller trace fails or does not fit.
+is one that is handed a total over the whole batch, such as a count of tokens to divide its own sum
+by, and one whose smaller trace fails or does not fit.
 """
 
 import collections
@@ -160,6 +161,30 @@ def match(
             return None
         inputs[value] = own, layout
     return Twin(smaller.program, twin, nodes, inputs)
+
+
+def handed_total(trace: Trace, unit: Unit, twin: Twin) -> bool:
+    """Whether the twin takes something whole that would differ on a smaller batch."""
+    program = trace.program
+    olds = (leaf.old for leaf in trace.leaves if leaf.old is not None)
+    state = (program.downstream(olds) - trace.main) | set(unit.writes.values())
+    for other, (value, layout) in twin.inputs.items():
+        is_number = program.is_inexact(value) or program.has_dtype(value, np.signedinteger)
+        if layout or value in state:
+            continue
+        if value in trace.from_x:
+            return True
+        if is_number and _ingredients(program, value) != _ingredients(twin.program, other):
+            return True
+    return False
+
+
+def _ingredients(program: Program, value: Value) -> set[Hashable]:
+    """The shapes and the plain numbers that a value is computed from."""
+    behind = program.upstream([value])
+    known = (program.known[v] for v in behind if v in program.known and not program.shape(v))
+    numbers = (repr(own) for own in known if not isinstance(own, jax.Array))
+    return {*map(program.shape, behind), *numbers}
 
 
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.sharding import mapped_axes
 from jaxreg._core.types import PyTree
 from jaxreg._depth.gate import engine
-from jaxreg._depth.gate.draws import Gate
+from jaxreg._depth.gate.draws import Gate, where_kept
 from jaxreg._depth.gate.options import GateOptions
+from jaxreg._depth.gate.rows import most_anywhere
 from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.depth import KeptSteps, Obstacle
 from jaxreg._depth.model.graph import Node, Program, Value
@@ -67,11 +69,19 @@ class Runner:
         """State that the trunk computes stays as it was, unless all its branches ran."""
 
         def compute(frame: Frame) -> Arrays:
-            new = frame[value]
+            new = jnp.asarray(frame[value])
             old = zeros(new) if write.old is None else cast_like(frame[write.old], jax.typeof(new))
-            kept = [gates[i].kept for i, found in enumerate(plan.gates) if found in write.sums]
-            ran = [jnp.any(own) for own in kept if own is not None]
-            return [jnp.where(jnp.array(ran, bool).all(), new, old)]
+            drawn = (gates[i].kept for i, found in enumerate(plan.gates) if found in write.sums)
+            kept = [jnp.asarray(own) for own in drawn if own is not None]
+            if not any(own.ndim for own in kept):
+                return [jnp.where(jnp.array(kept, bool).all(), new, old)]
+            batch = self.division.batch
+            if layout := batch.by_example(value):
+                both = (layout.to_rows(own, batch.rows) for own in (new, old))
+                return [layout.from_rows(where_kept(jnp.stack(kept).all(0), *both), new.ndim)]
+            mapped = mapped_axes(new, self.options.axis_name)
+            counts = most_anywhere(jnp.stack(kept).sum(1), mapped)
+            return [jnp.where(counts.all(), new, old)]
 
         return Step([value, write.old], [value], compute)
 

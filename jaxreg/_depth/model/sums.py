@@ -21,7 +21,9 @@ from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
 _UNRELATED = "neither side is computed from the other, as with a projected shortcut"
-_CONSTANT = "the shortcut does not depend on x, as with learned queries"
+_CONSTANT = (
+    "the shortcut does not depend on x, as with learned queries or an input that is not in x"
+)
 _THROUGH_REF = "one side passes through a Ref"
 _ACROSS = "one side comes from the other only through other layers, as with a shared bias"
 _NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
@@ -177,7 +179,7 @@ class _Search:
     def graph(self, graph: Graph) -> list[Item]:
         items: list[Item] = []
         for node in graph.nodes:
-            if not (self.trace.is_main(node) and self.trace.reads_x(node)):
+            if not self.trace.is_main(node):
                 continue
             item = self._opened(node) if node.bodies else self._sum(graph, node)
             if item:
@@ -225,11 +227,13 @@ class _Search:
     ) -> Sum | str | None:
         """The residual, or why it is none. None if that side does not come from the shortcut."""
         trace, program, branch = self.trace, self.program, node.ins[position]
-        if branch not in trace.from_x or program.size(shortcut) != program.size(node.outs[0]):
+        if program.size(shortcut) != program.size(node.outs[0]):
             return None
         if shortcut not in trace.from_x:
             path = between(trace, self._source(shortcut), branch)
             return _CONSTANT if any(map(program.does_work, path)) else None
+        if branch not in trace.from_x:
+            return None
         reason = None
         for origin in self._origins(shortcut):
             path = between(trace, origin, branch)

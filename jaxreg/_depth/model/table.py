@@ -194,7 +194,8 @@ class Table:
             elif inspect.isfunction(holder):
                 holders += _closed_over(holder)
         named = (pair for holder in holders for pair in _leaves(holder))
-        by_identity = {identity(leaf): path for path, leaf in named if hasattr(leaf, "dtype")}
+        arrays = ((path, leaf) for path, leaf in named if path and hasattr(leaf, "dtype"))
+        by_identity = {identity(leaf): path for path, leaf in arrays}
         known = {v: by_identity.get(identity(array)) for v, array in trace.program.known.items()}
         state = [path for path, _ in _leaves(self.model.state)]
         inputs = dict(zip(trace.graph.inputs[len(trace.x) :], state, strict=True))
@@ -213,18 +214,14 @@ def _leaves(tree: object) -> list[tuple[list[str], Any]]:
     """Each leaf with its path, without what NNX wraps around a variable."""
     try:
         leaves = jax.tree.leaves_with_path(tree)
-    except (
-        TypeError,
-        ValueError,
-    ):  # Such as a dict whose keys cannot be sorted. It holds no model.
+    except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
         return []
-    paths = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves)
-    bare = (path.removeprefix("module/").removesuffix("/value").split("/") for path in paths)
-    return (
-        [(path, leaf) for path, (_, leaf) in zip(bare, leaves, strict=True) if path != [""]]
-        if leaves
-        else []
-    )
+    named = []
+    for keys, leaf in leaves:
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        bare = path.removeprefix("module/").removesuffix("/value")
+        named.append((bare.split("/") if bare else [], leaf))
+    return named
 
 
 class Residuals(Sequence[FoundResidual]):

@@ -16,7 +16,7 @@ from jaxreg._depth.gate.arms import Outcome
 from jaxreg._depth.gate.draws import Array, where_kept
 from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.gate.state import Changes, zeros
-from jaxreg._depth.model.batch import WHOLE, Layout
+from jaxreg._depth.model.batch import Layout
 from jaxreg._depth.model.graph import Node, Program
 from jaxreg._depth.model.model import Division
 from jaxreg._depth.model.owners import Unit
@@ -77,19 +77,17 @@ class UnitArms:
                 results = self._run(unit, unit.nodes, self.frame.inner(), edit)
         else:
             results = self._on_gathered_rows(kept, order, size)
+        computed = size * order.shards.count if order else batch.rows
+        layouts = [layouts_of(batch, unit)[0], *map(batch.by_example, unit.writes)]
         outs = []
-        for new, old, layout in zip(
-            results, self._when_dropped(), layouts_of(batch, unit), strict=True
-        ):
-            if layout and layout != WHOLE:  # The engine deals with a batch in which no row is kept.
-                rank, new = (
-                    new.ndim,
-                    layout.to_rows(new, size * order.shards.count if order else batch.rows),
-                )
-                new = order.scatter(new, size) if order else new
-                old = cast_like(layout.to_rows(jnp.asarray(old), batch.rows), jax.typeof(new))
-                new = layout.from_rows(where_kept(kept, new, old), rank)
-            outs.append(new)
+        for new, old, layout in zip(results, self._when_dropped(), layouts, strict=True):
+            if layout is None:  # The engine restores it, if no row on any device is kept.
+                outs.append(new)
+                continue
+            by_rows = layout.to_rows(new, computed)
+            by_rows = order.scatter(by_rows, size) if order else by_rows
+            old = cast_like(layout.to_rows(jnp.asarray(old), batch.rows), jax.typeof(by_rows))
+            outs.append(layout.from_rows(where_kept(kept, by_rows, old), new.ndim))
         return Outcome(outs, None, _NO_CHANGES)
 
     def capacity(self, size: int, order: rows.Rows) -> int:
@@ -147,7 +145,7 @@ class UnitArms:
             found, scaled = unit.sums[places[node]], list(map(jnp.asarray, operands))
             scaled[found.position] = rescaled(scaled[found.position], self.factor)
             (total,) = call(*scaled)
-            if kept is None or len(kept) == 1 or found is unit.sums[-1]:
+            if kept is None or found is unit.sums[-1]:
                 return [total]
             layout = self.division.batch.layout(self.unit.sums[places[node]].total)
             assert layout is not None

@@ -181,3 +181,8 @@ def test_an_entry_names_its_weights_where_the_model_has_no_scopes():
 
     moved = [bool(layer["up"].any()) for layer in jax.grad(loss)(params)["layers"]]
     assert moved == [True, True, False]
+
+
+def test_the_layers_on_an_input_that_is_not_in_x_are_listed():
+    table = find_residuals(lambda x, text: (x + f(x), text + f(text)), X, jnp.asarray(X))
+    assert len(table) == 1 and "an input that is not in x" in str(table)

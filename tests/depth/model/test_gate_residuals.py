@@ -440,7 +440,7 @@ def unpadded(x):
 ERRORS = {
     "no axis that provably holds each example": (pooled_over_rows, {"mode": "row"}),
     r"shape \(8, 4\), has no axis": (unpadded, {"mode": "row"}),
-    "changes the shape of state": (lambda x, state: (x + (h := f(x)), h), {"state": 0.0}),
+    "changes the shape of state": (lambda x, state: (x + (h := f(x)), -h), {"state": 0.0}),
     "a gate of jaxreg's already": (lambda x: gated(lambda x: x + f(x), x, mode="row"), {}),
     "chooses no residual": (lambda x: x + f(x), {"where": lambda found: False}),
     "group=2 does not divide": (lambda x: x + f(x), {"group": 2}),

@@ -257,3 +257,14 @@ def test_weights_with_their_layers_on_another_axis_are_not_copied():
     run = jax.jit(functools.partial(gated, model, mode="fixed-depth", rate=0.5))
     memory = run.lower(normal(2, 64), stored).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * stored.size / 4
+
+
+def test_a_group_that_spans_two_scans_is_drawn_once_at_its_own_rate():
+    def model(x):
+        for w in (W, W.T):
+            x, _ = lax.scan(lambda h, w: (h + f(h, w), None), x, w[None])
+        return x + f(x, 2 * W)
+
+    options = {"mode": "fixed-depth", "group": lambda found: found.steps, "return_gates": True}
+    _, kept = jax.jit(lambda x: gated(model, x, rate=[0.0, 1.0], **options))(X)
+    assert kept.tolist() == [True, False]

@@ -46,6 +46,8 @@ MASKS = {
     "negated": lambda x: x + f(x) * ~random.bernoulli(KEY, 0.2, (4, 1, 1)),
     "randint": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 0, 2),
     "permutation": lambda x: x + f(x) * (random.permutation(KEY, 4) < 3)[:, None, None],
+    "einsum": lambda x: x + jnp.einsum("bnd,b->bnd", f(x), random.bernoulli(KEY, 0.8, (4,)) / 0.8),
+    "parallel": lambda x: x + (drop_path(f(x)) + floored(f(x, W.T))),
     "inside the branch": lambda x: x + drop_path(f(x)) @ W,
     "jaxreg's dropout": lambda x: (
         x + jaxreg.dropout(KEY, f(x), rate=0.2, broadcast_dims=(1, 2), deterministic=False)
@@ -63,6 +65,11 @@ NOT_MASKS = {
     "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
     "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
     "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),
+    "of a part": lambda x: x + (f(x) + drop_path(f(x, W.T))),
+    "beside a check": lambda x: (
+        lax.cond(x.sum() > 1e9, lambda: jax.debug.print("large"), lambda: None),
+        x + drop_path(f(x), shape=x.shape),
+    )[1],
     "noise": lambda x: x + f(x) * random.uniform(KEY, (4, 1, 1)),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),

@@ -236,3 +236,37 @@ def test_a_cache_is_written_for_the_kept_rows_alone(mode, mixes):
     kept = HALF[:, None, None]
     assert_close(y, X + 2 * kept * (whole - X))
     assert_close(new, {"cache": jnp.where(kept, written["cache"], state["cache"]), "place": 3})
+
+
+@pytest.mark.parametrize("source", ["a mask in x", "the batch size"])
+def test_a_sum_over_some_rows_is_never_divided_by_the_count_of_all(source):
+    def model(x, gate=1.0):
+        h, mask = x
+        count = (mask if source == "a mask in x" else jnp.ones(mask.shape)).sum()
+
+        def layer(h, w):
+            y = f(h, w)
+            return h + gate * (y - y.sum((0, 1)) / count), None
+
+        return lax.scan(layer, h, TABLE[:2])[0]
+
+    x = X, np.ones((4, 4, 1), np.float32)
+    assert [found.rows for found in find_residuals(model, x)] == ["masked"] * 2
+    got = jax.jit(lambda x: subset(model, x, gates=[HALF, HALF]))(x)
+    assert_close(got, model(x, factors(HALF, 0.5)))
+
+
+@pytest.mark.parametrize("mode", ["row", "subset"])
+def test_a_device_with_one_row_drops_it_though_other_devices_keep_theirs(mode):
+    def model(h, state):
+        y = f(h)
+        return h + y, {"cache": y, "mean": lax.pmean(y.mean(), "data")}
+
+    def on_device(x, kept):
+        state = {"cache": jnp.zeros_like(x), "mean": jnp.zeros(())}
+        return subset(model, x, mode=mode, gates=kept, state=state, axis_name="data")
+
+    y, state = jax.jit(jax.vmap(on_device, axis_name="data"))(X[:, None], HALF[:, None, None])
+    assert_close(y[:, 0], X + factors(HALF, 0.5) * f(X))
+    assert_close(state["cache"][:, 0], factors(HALF, 0.0) * f(X))
+    assert_close(state["mean"], jnp.full(4, f(X).mean()))

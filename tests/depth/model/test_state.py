@@ -136,3 +136,42 @@ def test_a_joint_attention_runs_while_each_stream_skips_its_own_part():
 
 def test_what_a_scan_stacks_and_nobody_reads_ties_nothing_down():
     assert sum(found.share for found in find_residuals(lambda h: layers(h, True)[0], X)) == 1
+
+
+@pytest.mark.parametrize("how", ["stacked", "added"])
+@pytest.mark.parametrize("chosen", [0, 1])
+def test_a_layer_with_no_gate_keeps_its_part_of_a_leaf(how, chosen):
+    def model(h, state):
+        means = []
+        for w in WEIGHTS[:2]:
+            y = f(h, w)
+            h, means = h + y, [*means, y.mean()]
+        return h, jnp.stack(means) if how == "stacked" else state + means[0] + means[1]
+
+    old, other = jnp.zeros(2 if how == "stacked" else ()), 1 - chosen
+    options = {"state": old, "gates": [False], "where": lambda found: found.index == chosen}
+    _, new = jax.jit(lambda x: gated(model, x, **options))(X)
+    mean = f(X, WEIGHTS[other]).mean()
+    assert_close(new, old.at[other].set(mean) if how == "stacked" else mean)
+
+
+def test_a_dropped_layer_does_not_undo_the_others_in_a_cache_that_all_read():
+    def model(h, state):
+        for i in range(2):
+            state = state.at[i].set(f(h, WEIGHTS[i]))
+            h = h + f(state[i], WEIGHTS[i].T)
+        return h, state
+
+    old = jnp.zeros((2, *X.shape))
+    _, new = jax.jit(lambda x: gated(model, x, state=old, gates=[True, False]))(X)
+    assert_close(new, old.at[0].set(f(X, WEIGHTS[0])))
+
+
+def test_the_rows_of_dropped_examples_stay_in_a_leaf_that_reads_later_values():
+    def model(h, state):
+        y = f(h)
+        h = f(h + y)
+        return h, y * h
+
+    y, new = jax.jit(lambda x: gated(model, x, state=X, gates=HALF[None], mode="row"))(X)
+    assert_close(new, jnp.where(HALF[:, None, None], f(X) * y, X))
