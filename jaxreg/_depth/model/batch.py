@@ -92,8 +92,18 @@ class Batch:
         return list(map(self.layout, values))
 
     def by_example(self, value: Value) -> Layout | None:
-        """Its layout, if each example has a part of its own, which a mean over devices has not."""
-        return self.layout(value) if self.rows > 1 or value in self._local else None
+        """The layout of a leaf of the state, if each example has a part of its own.
+
+        A mean over devices has none. The result of a kernel has, if it later meets the examples.
+        """
+        if self.rows == 1:
+            return WHOLE if value in self._local else None
+        while (layout := self.wanted(value)) is None:
+            node = self.program.made_by(value, HAND_ON, *ops.RELABELS, *ops.CASTS)
+            if node is None:
+                return None
+            value = node.ins[node.outs.index(value)]
+        return layout
 
     @functools.cached_property
     def _local(self) -> set[Value]:

@@ -75,7 +75,8 @@ def _masked_layers(trace: Trace, graph: Graph, draws: "_Draws") -> Iterator[tupl
     for node in filter(draws.drops, graph.nodes):
         for position, value in enumerate(node.ins):
             if value in trace.from_x and value not in draws.drawn:
-                others = [v for v in node.ins if v != value] if node.name == ops.SELECT else []
+                chooses = node.name in (ops.SELECT, ops.COND)
+                others = [v for v in node.ins if v != value] if chooses else []
                 others += _added_to(trace, node.outs[0])
                 origins = {root(trace, v) for v in others if v in trace.from_x} - draws.drawn
                 layer = {own for origin in origins for own in between(trace, origin, value)}
@@ -122,6 +123,10 @@ class _Draws:
 
     def drops(self, node: Node) -> bool:
         """Whether the node may zero or replace whole examples of its other operand."""
+        if node.name in ops.SCATTERS:  # As in y.at[some_examples].set(0).
+            others = len(self._program.shape(node.outs[0])) - 1
+            is_whole = len(self._program.links(node)) == others
+            return is_whole and node.ins[2] not in self._trace.from_x and self.picks_examples(node)
         is_product = node.name == ops.MUL or (
             node.name == ops.MATMUL and not ops.summed_axes(node.name, node.params)
         )
@@ -175,6 +180,8 @@ class _Draws:
         rank = len(self._program.shape(node.outs[0]))
         if len(node.ins) == 1 and (node.name in ops.RELABELS or node.name == HAND_ON):
             return set(range(rank)) - facts[node.ins[0]].axes
+        if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
+            return self._constant_after_reshapes(node, facts)
         # A scale for each channel does not stop a mask from dropping whole examples.
         is_scaled = node.name in (ops.MUL, ops.DIV) and not self.choices.isdisjoint(node.ins)
         counted = [v in self.choices or not is_scaled for v in node.ins]
@@ -186,6 +193,22 @@ class _Draws:
                 for value, axis, counts in zip(node.ins, link.ins, counted, strict=True)
             )
         }
+
+    def _constant_after_reshapes(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
+        """The axes whose steps through the flat array never move an index that the value reads."""
+        program, source = self._program, node.ins[0]
+        while (earlier := program.made_by(source, ops.RESHAPE)) and earlier.ins[0] in facts:
+            if not ops.keeps_order(earlier.name, earlier.params):
+                break
+            source = earlier.ins[0]
+        before, after = program.shape(source), program.shape(node.outs[0])
+
+        def is_apart(old: int, new: int) -> bool:
+            is_inside = math.prod(before[old + 1 :]) % math.prod(after[new:]) == 0
+            return is_inside or math.prod(after[new + 1 :]) % math.prod(before[old:]) == 0
+
+        varying = facts[source].axes if program.size(source) else ()
+        return {new for new in range(len(after)) if all(is_apart(old, new) for old in varying)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,6 +31,11 @@ from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Call, Trace
 from jaxreg._jax.marks import read_marks
 
+_NOT_BY_ROWS = (
+    "it mixes the examples, and reads or writes an array whose size follows the batch but whose "
+    "rows are not the examples"
+)
+
 
 class Model:
     """`call(x, state) -> (y, state)`, traced and searched.
@@ -171,10 +176,7 @@ class Division:
         )
         if matched and retracing.handed_total(self.trace, unit, matched):
             return "it mixes the examples, and is handed a total over the whole batch from outside"
-        return matched or (
-            "it mixes the examples, and reads or writes an array whose size follows the batch but "
-            "whose rows are not the examples"
-        )
+        return matched or _NOT_BY_ROWS
 
     @functools.cached_property
     def _by_label(self) -> dict[Hashable, Value]:
@@ -183,7 +185,7 @@ class Division:
     def _inputs_for(self, rows: int) -> tuple[Stream, BranchState]:
         """The types of `x` and the state for a batch of that size. A cache shrinks with it."""
         program, types = self.trace.program, []
-        written = {leaf.old: self.batch.layout(leaf.new) for leaf in self.trace.leaves}
+        written = {leaf.old: self.batch.by_example(leaf.new) for leaf in self.trace.leaves}
         for value in self.trace.graph.inputs:
             own, layout = program.types[value], written.get(value) or self.batch.wanted(value)
             if layout and layout.axis < own.ndim:
@@ -204,7 +206,10 @@ class Division:
                 "read the batch size from them. With named axes, as in Haliax, name them inside fn"
             )
         if [steps for _, steps in other.residuals] == [steps for _, steps in model.residuals]:
-            division = Division(other, self.groups)
+            try:
+                division = Division(other, self.groups)
+            except ValueError:  # A leaf shrank with the batch, and its old value did not.
+                return _NOT_BY_ROWS
             if len(division.plan.all_units()) == len(self.plan.all_units()):
                 return division, retracing.labels(division.trace, division.plan)
         return "it mixes the examples, and the model has other residuals on a batch of another size"

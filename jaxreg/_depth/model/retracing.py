@@ -190,4 +190,5 @@ def _ingredients(program: Program, value: Value) -> set[Hashable]:
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:
     """Of the unit's results. A branch that is handed on is laid out as the stream beside it."""
     last = unit.sums[-1]
-    return batch.layouts([last.shortcut if last.is_handed_on else last.total, *unit.writes])
+    stream = batch.layout(last.shortcut if last.is_handed_on else last.total)
+    return [stream, *map(batch.by_example, unit.writes)]

@@ -78,8 +78,7 @@ class UnitArms:
         else:
             results = self._on_gathered_rows(kept, order, size)
         computed = size * order.shards.count if order else batch.rows
-        layouts = [layouts_of(batch, unit)[0], *map(batch.by_example, unit.writes)]
-        outs = []
+        layouts, outs = layouts_of(batch, unit), []
         for new, old, layout in zip(results, self._when_dropped(), layouts, strict=True):
             if layout is None:  # The engine restores it, if no row on any device is kept.
                 outs.append(new)

@@ -48,6 +48,11 @@ MASKS = {
     "permutation": lambda x: x + f(x) * (random.permutation(KEY, 4) < 3)[:, None, None],
     "einsum": lambda x: x + jnp.einsum("bnd,b->bnd", f(x), random.bernoulli(KEY, 0.8, (4,)) / 0.8),
     "parallel": lambda x: x + (drop_path(f(x)) + floored(f(x, W.T))),
+    "repeated": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (4,)).repeat(16).reshape(x.shape),
+    "set to zero": lambda x: x + f(x).at[random.permutation(KEY, 4)[:1]].set(0),
+    "cond on the sum": lambda x: lax.cond(
+        random.bernoulli(KEY), lambda y: y, lambda _: x, x + f(x)
+    ),
     "inside the branch": lambda x: x + drop_path(f(x)) @ W,
     "jaxreg's dropout": lambda x: (
         x + jaxreg.dropout(KEY, f(x), rate=0.2, broadcast_dims=(1, 2), deterministic=False)
@@ -70,6 +75,8 @@ NOT_MASKS = {
         lax.cond(x.sum() > 1e9, lambda: jax.debug.print("large"), lambda: None),
         x + drop_path(f(x), shape=x.shape),
     )[1],
+    "flat dropout": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (16,)).reshape(4, 4, 1),
+    "a token of each": lambda x: x + f(x).at[jnp.arange(4), random.randint(KEY, (4,), 0, 4)].set(0),
     "noise": lambda x: x + f(x) * random.uniform(KEY, (4, 1, 1)),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),

@@ -175,3 +175,21 @@ def test_the_rows_of_dropped_examples_stay_in_a_leaf_that_reads_later_values():
 
     y, new = jax.jit(lambda x: gated(model, x, state=X, gates=HALF[None], mode="row"))(X)
     assert_close(new, jnp.where(HALF[:, None, None], f(X) * y, X))
+
+
+@pytest.mark.parametrize("mode", ["row", "subset"])
+def test_a_leaf_from_a_callback_has_the_rows_that_meet_the_stream(mode):
+    def model(h, state):
+        y = jax.pure_callback(np.sin, jax.typeof(h), f(h))
+        return h + y, y
+
+    _, new = jax.jit(lambda x: gated(model, x, state=X, gates=HALF[None], mode=mode, rate=0.5))(X)
+    assert_close(new, jnp.where(HALF[:, None, None], jnp.sin(f(X)), X))
+
+
+def test_a_branch_whose_leaf_shrinks_with_the_batch_but_has_no_rows_is_masked():
+    def model(h, state):
+        y = f(h)[::-1]
+        return h + y, y.ravel().cumsum()
+
+    assert find_residuals(model, X, state=jnp.zeros(X.size))[0].rows == "masked"
