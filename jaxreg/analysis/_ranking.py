@@ -22,6 +22,7 @@ from jaxreg._depth.model.repeats import identity
 from jaxreg._depth.model.rewrite import Runner
 from jaxreg._depth.model.table import FoundResidual, Group, Residuals, Table, Where, check_choice
 from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.backend import using_cpu_path
 from jaxreg._jax.tracing import TreeDef
 
 Loss = Callable[[PyTree], jax.typing.ArrayLike]
@@ -62,10 +63,6 @@ def rank_residuals(
       ...     return jnp.sum((x - 3) ** 2)
       >>> jaxreg.analysis.rank_residuals(loss, [jnp.ones(1)], remove=2).order
       (1, 2)
-
-    References:
-      Song et al., 2024. SLEB: Streamlining LLMs through Redundancy Verification and Elimination of
-      Transformer Blocks. https://arxiv.org/abs/2402.09025
     """
     if not callable(loss):
         raise TypeError(f"loss is a {type(loss).__name__}, but must be a function of a batch.")
@@ -176,8 +173,11 @@ class Scorer:
             gates = drawing.for_each_sum(options.gates(None, batch, rates, kept), division.gates)
             return Runner(division, options)(jax.tree.leaves(batch), gates)[0]
 
+        # The rewrites for a CPU earn their keep in a backward pass, and would slow this down.
+        with using_cpu_path("off"):
+            traced = jax.make_jaxpr(gated)(np.ones(len(self.names), bool), batch)
         # `jit` would copy the weights that the loss closes over into the program, as constants.
-        jaxpr, consts = ops.opened(jax.make_jaxpr(gated)(np.ones(len(self.names), bool), batch))
+        jaxpr, consts = ops.opened(traced)
         program = jax.jit(lambda consts, *args: jax.core.eval_jaxpr(jaxpr, consts, *args)[0])
         distinct = {identity(const): const for const in consts}
         placed = {key: jnp.asarray(const) for key, const in distinct.items()}

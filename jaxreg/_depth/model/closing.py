@@ -137,8 +137,7 @@ class _Loop:
     def results(self) -> Arrays:
         patterns = set(self.gates.values())
         if len(patterns) == 1:
-            carry, ys, _ = self._scanned(list(self.gates), self.first, self.stacks)
-            return [*carry.values(), *ys]
+            return self._over_all_steps(patterns.pop())
         way = self.runner.division.kept_steps(self.node, self.plan)
         return self._over_kept_steps(way) if isinstance(way, KeptSteps) else self._unrolled()
 
@@ -152,7 +151,7 @@ class _Loop:
         return dict(zip(self.first, last, strict=True)), ys
 
     def _scanned(
-        self, steps: Sequence[int], first: Named, stacks: Named, kept: Kept | None = None
+        self, steps: Sequence[int], first: Named, stacks: Named, kept: Kept
     ) -> tuple[Named, Arrays, Named]:
         """The last carry, the stacked results, and a stack of the carries that steps are given."""
         # `thinning` does not look into a scan's body, so no placeholder may stand there.
@@ -161,7 +160,7 @@ class _Loop:
         def step(arrays: PyTree, slices: PyTree) -> tuple[PyTree, PyTree]:
             carry = dict(zip(first, arrays, strict=True))
             own = dict(zip(stacks, slices, strict=True))
-            last, ys = self._step(inside, carry, own, kept or self.gates[steps[0]])
+            last, ys = self._step(inside, carry, own, kept)
             return [last[key] for key in first], (ys, arrays)
 
         sources = [(0, entry) for entry in sorted(steps)]
@@ -170,6 +169,20 @@ class _Loop:
             step, list(first.values()), xs, len(steps), scan.reverse, scan.unroll
         )
         return dict(zip(first, last, strict=True)), ys, dict(zip(first, given, strict=True))
+
+    def _over_all_steps(self, kept: Kept) -> Arrays:
+        """The state of a branch that every step drops goes around the scan, so it can go too."""
+        carry, ys, _ = self._scanned(list(self.gates), self.first, self.stacks, kept)
+        dropped = (u for u in self.plan.units if not kept[self.plan.gates.index(u.sums[0])])
+        olds = {value: old for unit in dropped for value, old in unit.writes.items()}
+        _, values = self.node.scan.results(self.plan.graph.outputs)
+        stacked = (
+            cast_like(self.stacks[olds[value]], jax.typeof(y))
+            if olds.get(value) in self.stacks
+            else y
+            for value, y in zip(values, ys, strict=True)
+        )
+        return [*carry.values(), *stacked]
 
     def _over_kept_steps(self, way: KeptSteps) -> Arrays:
         """What is computed here and not needed, as most of it usually is, is removed afterwards."""
@@ -181,7 +194,7 @@ class _Loop:
         ends, _, counted = self._scanned(list(self.gates), self.first, self.stacks, none_kept)
         stacks = {**self.stacks, **{key: counted[key] for key in free}}
         first = {key: array for key, array in self.first.items() if key not in free}
-        last, ys, given = self._scanned(kept, first, stacks)
+        last, ys, given = self._scanned(kept, first, stacks, self.gates[kept[0]])
 
         # A dropped step has the carry that the next kept one is given.
         carry, dropped = last, {}

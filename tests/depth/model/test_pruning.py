@@ -259,6 +259,19 @@ def test_a_stacked_cache_is_sliced_and_may_have_another_size(fn):
     assert_close(decoded(pruned, small, state, 5), decoded(fn, at(STACK, KEPT), state, 5))
 
 
+@pytest.mark.parametrize("keep", ["01010101", "01110110"])
+def test_a_stacked_cache_keeps_the_layers_that_still_attend(keep):
+    keep, full = np.array(list(keep)) == "1", {"layers": empty_cache(2, 3, DEPTH), "calls": 0}
+    pruned, small, state = prune(decode_scanned, STACK, keep=keep, group=None, state=full)
+    y, state = jax.jit(pruned)(small, X, state=state)
+    want = X
+    for i, gates in enumerate(keep.reshape(DEPTH, 2)):
+        want = block(want, at(STACK, i), gates)  # With an empty cache, a layer is just this.
+    assert_close(y, want)
+    keys = state["layers"]["keys"]
+    assert len(keys) == keep[::2].sum() if keep[::2].any() else keys is None
+
+
 def test_a_removed_layer_loses_its_cache():
     layers = [at(STACK, i) for i in range(DEPTH)]
     state = {"layers": [empty_cache(2, 3)] * DEPTH, "calls": 0}
