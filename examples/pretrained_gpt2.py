@@ -1,4 +1,4 @@
-"""GPT-2 in a LayerStack: fine-tuned at fixed depth, then pruned and decoded with a cache.
+"""GPT-2 in a LayerStack, fine-tuned at fixed depth.
 
 python examples/pretrained_gpt2.py     (needs huggingface_hub, safetensors and tokenizers<1)
 
@@ -10,7 +10,7 @@ import importlib.util
 import json
 import pydoc_data.topics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ import optax
 import tyro
 from flax import nnx
 
-import jaxreg
 from jaxreg.nnx import LayerNorm, LayerStack
 from jaxreg.training import from_nnx, init_state, make_train_step
 
@@ -51,17 +50,13 @@ class Layer(nnx.Module):
         )
         self.heads = heads
 
-    def __call__(self, x: jax.Array, scale: jax.Array, positions: jax.Array) -> jax.Array:
-        x = x + scale * self.attend(self.norm1(x), positions)
+    def __call__(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        x = x + scale * self.attend(self.norm1(x))
         return x + scale * self.down(nnx.gelu(self.up(self.norm2(x))))
 
-    def attend(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def attend(self, x: jax.Array) -> jax.Array:
         q, k, v = jnp.unstack(self.qkv(x).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
-        if hasattr(self, "cache"):
-            self.cache[...] = self.cache[...].at[:, :, positions].set(jnp.stack([k, v]))
-            k, v = self.cache[...]
-        visible = jnp.arange(k.shape[1]) <= positions[:, None]
-        return self.out(jax.nn.dot_product_attention(q, k, v, mask=visible).reshape(x.shape))
+        return self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
 
 
 class GPT2(nnx.Module):
@@ -73,35 +68,13 @@ class GPT2(nnx.Module):
         self.stack = LayerStack([Layer(weights, f"h.{i}", heads) for i in range(depth)], **gating)
         self.norm = norm(weights, "ln_f")
 
-    def __call__(self, ids: Any, start: Any = 0, layers: Sequence[int] | None = None) -> jax.Array:
-        positions = start + jnp.arange(ids.shape[1])
-        x = self.tokens[...][ids] + self.positions[...][positions]
-        return self.norm(self.stack(x, positions, layers=layers)) @ self.tokens[...].T
+    def __call__(self, ids: Any) -> jax.Array:
+        x = self.tokens[...][ids] + self.positions[...][: ids.shape[1]]
+        return self.norm(self.stack(x)) @ self.tokens[...].T
 
 
-@functools.partial(jax.jit, static_argnames=("count", "layers"))
-def generate(model: GPT2, prompt: jax.Array, count: int, layers: tuple[int, ...]) -> jax.Array:
-    """The `count` likeliest next tokens, one at a time, from only the named layers."""
-    (batch, length), blocks = prompt.shape, model.stack.blocks
-    shape = (2, batch, length + count, blocks.heads, model.tokens.shape[1] // blocks.heads)
-    blocks.cache = nnx.Cache(jnp.zeros((model.stack.length, *shape)))
-    graphdef, empty, rest = nnx.split(model, nnx.Cache, ...)
-
-    def step(cache: Any, ids: jax.Array, start: Any) -> Any:
-        model = nnx.merge(graphdef, cache, rest, copy=True)
-        chosen = model(ids, start, layers)[:, -1:].argmax(-1)
-        return nnx.state(model, nnx.Cache), chosen
-
-    _, ids = jax.lax.scan(
-        lambda carry, start: (step(*carry, start), carry[1][:, 0]),
-        step(empty, prompt, 0),
-        length + jnp.arange(count),
-    )
-    return ids.T
-
-
-def next_token_loss(model: GPT2, ids: Any, layers: Sequence[int] | None = None) -> jax.Array:
-    logits = model(ids[:, :-1], layers=layers)
+def next_token_loss(model: GPT2, ids: Any) -> jax.Array:
+    logits = model(ids[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
 
 
@@ -136,7 +109,6 @@ def compare(name: str, model: GPT2, ids: np.ndarray) -> None:
 def main(
     name: str = "openai-community/gpt2",
     text: Path | None = None,
-    prompt: str = "A function definition is",
     steps: int = 8,
     batch_size: int = 2,
     length: int = 128,
@@ -168,13 +140,10 @@ def main(
     if all(map(importlib.util.find_spec, ("torch", "transformers"))):
         compare(name, model, held_out)
 
-    pruned = tuple(np.flatnonzero(jaxreg.sample_layers(jax.random.key(0), rates)).tolist())
-    score = jax.jit(next_token_loss, static_argnums=2)
+    score = jax.jit(next_token_loss)
 
     def report(when: str) -> None:
-        view = nnx.view(model, deterministic=True)
-        whole, part = (score(view, held_out, layers) for layers in (None, pruned))
-        print(f"Held-out loss {when}: {whole:.2f} with all layers, {part:.2f} with {pruned}.")
+        print(f"Held-out loss {when}: {score(nnx.view(model, deterministic=True), held_out):.2f}.")
 
     report("before")
     masked = fine_tune("masked", build(mode="batch", execution="mask"), batches)
@@ -184,11 +153,6 @@ def main(
     low, median, high = np.percentile(ratios, (25, 50, 75))
     print(f"Fixed depth takes {median:.2f} of the masked time (quartiles {low:.2f}-{high:.2f}).")
     report(f"after {steps} steps")
-
-    model.eval()
-    for layers in (tuple(range(depth)), pruned):
-        new = generate(model, np.array([tokenizer.encode(prompt).ids]), 20, layers)
-        print(f"{len(layers)} layers: {prompt + tokenizer.decode(new[0].tolist())!r}")
 
 
 if __name__ == "__main__":

@@ -9,23 +9,34 @@ from flax import nnx
 
 from examples import (
     deit_recipe,
-    layer_pruning,
     linen_retrofit,
     maxtext_layers,
     pretrain_decoder,
     pretrained_gpt2,
+    prune_smollm,
 )
-from tests.helpers import finish, needs_four_devices, normal, start
+from tests.helpers import assert_close, finish, needs_four_devices, normal, start
 
 
 def numbers(line):
     return [float(number) for number in re.findall(r"-?\d+\.\d+", line)]
 
 
-def test_layer_pruning(capsys):
-    layer_pruning.main(depth=2, steps=100)
-    full, pruned = map(numbers, capsys.readouterr().out.splitlines()[2:])
-    assert min(full) > 80 and pruned[1] > 70
+def test_prune_smollm_keeps_the_function_and_decodes_the_same_with_a_cache():
+    shapes = {"mlp.gate_proj": (16, 8), "mlp.up_proj": (16, 8), "mlp.down_proj": (8, 16)}
+    shapes |= {"input_layernorm": (8,), "post_attention_layernorm": (8,)}
+    shapes |= {f"self_attn.{own}_proj": (4 if own in "kv" else 8, 8) for own in "qkvo"}
+    layers = [
+        {name: normal(*shape, seed=10 * i + j) for j, (name, shape) in enumerate(shapes.items())}
+        for i in range(2)
+    ]
+    weights = {"embed_tokens": normal(50, 8), "norm": normal(8), "layers": layers}
+    model, ids = prune_smollm.Llama(2, 1, 100.0, 1e-5), np.array([[3, 1, 4]])
+    small = prune_smollm.without_layers(model, weights, ids, np.array([False, True]))
+    assert_close(small, weights | {"layers": layers[1:]}, 0)
+    new, _ = prune_smollm.generate(model, small, [3, 1, 4], 6)
+    logits, _ = jax.jit(model)(small, np.array([[3, 1, 4, *new]]))
+    assert logits.argmax(-1)[0, 2:-1].tolist() == new and len(set(new)) > 1
 
 
 def test_pretrain_decoder(tmp_path, capsys, monkeypatch):
@@ -44,7 +55,7 @@ def test_linen_retrofit(capsys):
     assert after == pytest.approx(before, abs=0.02)
 
 
-def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():
+def test_gpt2_learns():
     shapes = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 32)}
     shapes |= {"mlp.c_proj": (32, 8), "ln_1": (8,), "ln_2": (8,)}
     shapes = {f"h.{i}.{name}": shape for i in range(3) for name, shape in shapes.items()}
@@ -54,17 +65,12 @@ def test_gpt2_learns_and_decodes_the_same_with_and_without_a_cache():
     ):
         weights[f"{name}.weight"] = normal(*shape, seed=seed)
         weights[f"{name}.bias"] = np.zeros(shape[-1], np.float32)
-    weights["wpe.weight"] *= 10  # Or the likeliest token would always be the same one.
     gating = {"rates": [0, 0.5, 0.5], "mode": "fixed-depth", "rngs": nnx.Rngs(0)}
     model, ids = pretrained_gpt2.GPT2(weights, depth=3, heads=2, **gating), np.array([[3, 1, 4]])
     loss = jax.jit(lambda m: pretrained_gpt2.next_token_loss(nnx.view(m, deterministic=True), ids))
     before = loss(model)
     list(pretrained_gpt2.fine_tune("in a test", model, np.stack([ids] * 20)))
     assert loss(model) < before
-    model.eval()
-    new = pretrained_gpt2.generate(model, ids, 6, (0, 2))
-    logits = jax.jit(lambda m: m(np.concatenate([ids, new], 1), layers=[0, 2]))(model)
-    assert (logits.argmax(-1)[:, 2:-1] == new).all() and len(np.unique(new)) > 1
 
 
 @pytest.mark.peers
@@ -72,7 +78,7 @@ def test_published_gpt2(capsys):
     pretrained_gpt2.main()
     lines = capsys.readouterr().out.splitlines()
     assert float(lines[0].split()[-1].rstrip(".")) < 5e-3
-    assert numbers(lines[4])[1] < numbers(lines[1])[1]  # The pruned model has improved.
+    assert numbers(lines[-1]) < numbers(lines[1])  # The held-out loss has fallen.
 
 
 def test_the_skip_benchmark_proves_and_times(tmp_path):
