@@ -98,7 +98,7 @@ def for_each_sum(gates: Gate, groups: Sequence[int | None]) -> Gate:
     )
 
 
-def few_sizes(gates: Gate, plan: Plan, options: GateOptions) -> list[int]:
+def few_sizes(gates: Gate, plan: Plan) -> list[int]:
     """The numbers of rows in a shard that the units outside any scan round theirs up to."""
     if gates.kept is None or gates.kept.ndim < 2 or not gates.floors:
         return []

@@ -142,9 +142,7 @@ class ModelGates:
         rates = drawing.rates_for(count, self.rate, self.schedule)
         drawn = drawing.draw(self.key, x, rates, self.gates, division, self.options)
         gates = drawing.for_each_sum(drawn, division.gates)
-        runner = Runner(
-            division, self.options, drawing.few_sizes(gates, division.plan, self.options)
-        )
+        runner = Runner(division, self.options, drawing.few_sizes(gates, division.plan))
         y, after = model.trace.tree.unflatten(runner(jax.tree.leaves((x, state)), gates))
         if self.return_gates:
             y = y, jnp.ones(count, bool) if drawn.kept is None else jnp.asarray(drawn.kept)
@@ -152,12 +150,9 @@ class ModelGates:
 
     def all_kept(self, call: Call, x: Stream, state: BranchState) -> jax.Array:
         """Gates that keep everything, of the shape that a call would return."""
+        if self.gates is not None:
+            return jnp.ones_like(jnp.asarray(self.gates), bool)
         groups = Table(Model(call, x, state)).groups(self.where, self.group)
         is_by_rows = self.options.mode in ("row", "subset") and not self.options.deterministic
         rows = (streams.batch_size(x),) if is_by_rows else ()
-        shape = (
-            (len(set(groups) - {None}), *rows)
-            if self.gates is None
-            else jnp.shape(jnp.asarray(self.gates))
-        )
-        return jnp.ones(shape, bool)
+        return jnp.ones((len(set(groups) - {None}), *rows), bool)

@@ -74,6 +74,7 @@ class Plan:
 
 def divide(trace: Trace, sums: Sums, gate_of: Mapping[Sum, Hashable]) -> Plan:
     """`sums` are those to gate. Sums with an equal `gate_of` have the same gate in every step."""
+    # What each branch alone needs for the result settles the state, and the state then the units.
     owner: dict[Node, Sum] = {}
     for graph, items in sums.items.items():
         alone = [(item,) for item in items if isinstance(item, Sum)]
@@ -97,7 +98,7 @@ def _plan(
     olds = [write.old for write in writes.values() if write.old in made]
     needs = dict.fromkeys([*graph.outputs, *olds], _TRUNK)
     effectful = [node for node in graph.nodes if node.has_effects and not trace.is_main(node)]
-    while True:
+    while True:  # Parting a run moves nodes to the trunk, which may need an earlier sum too.
         run_of = {found: run for run in runs for found in run}
         homes = {v: _home(write.sums, latest[v], run_of) for v, write in writes.items()}
         effects = {
@@ -112,12 +113,10 @@ def _plan(
     members: dict[Run, list[Node]] = {run: [] for run in (_TRUNK, *runs)}
     for node in filter(owners.__contains__, graph.nodes):
         members[owners[node]].append(node)
-    units = {
-        run[-1].node: _unit(
-            trace, run, members[run], {v: w.old for v, w in writes.items() if homes[v] == run}
-        )
-        for run in runs
-    }
+    units = {}  # Each takes the place of its last sum.
+    for run in runs:
+        own = {value: write.old for value, write in writes.items() if homes[value] == run}
+        units[run[-1].node] = _unit(trace, run, members[run], own)
     trunk = set(members[_TRUNK])
     steps = [units.get(node, node) for node in graph.nodes if node in trunk or node in units]
     scans = [item for item in items if isinstance(item, Node)]

@@ -248,11 +248,9 @@ class Residuals(Sequence[FoundResidual]):
                     _rows=rows,
                 )
         self._entries = [
-            described[found](index=index, steps=steps, gate=gate)
-            for index, ((found, steps), gate) in enumerate(
-                zip(model.residuals, division.groups, strict=True)
-            )
-            if gate is not None
+            described[found](index=index, steps=steps, gate=division.groups[index])
+            for index, (found, steps) in enumerate(model.residuals)
+            if division.groups[index] is not None
         ]
 
     @overload

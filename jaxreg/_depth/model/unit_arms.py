@@ -60,10 +60,8 @@ class UnitArms:
         self._is_masked = False
 
     def kept(self) -> Outcome:
-        nodes, frame = self.unit.nodes, self.frame.inner()
-        return Outcome(
-            self._run(self.unit, nodes, frame, self._scaled(self.unit)), None, _NO_CHANGES
-        )
+        results = self._run(self.unit, self.unit.nodes, self.frame.inner(), self._scaled(self.unit))
+        return Outcome(results, None, _NO_CHANGES)
 
     def dropped(self, kept: Traced) -> Outcome:
         return jax.tree.map(cast_like, Outcome(self._when_dropped(), None, _NO_CHANGES), kept.types)
@@ -114,9 +112,8 @@ class UnitArms:
 
         if division.proof.is_apart(unit.nodes):
             wanted = list(zip(unit.outs, layouts_of(division.batch, unit), strict=True))
-            steps = Resizer(division.proof, fewer, gather, self._scaled(unit)).steps(
-                unit.nodes, wanted
-            )
+            resizer = Resizer(division.proof, fewer, gather, self._scaled(unit))
+            steps = resizer.steps(unit.nodes, wanted)
             return run(steps, frame, [key_of(*own) for own in wanted], unit.checkpoints)
         twin = division.twin(unit, fewer)
         assert not isinstance(twin, str)

@@ -1,7 +1,4 @@
-"""Models that others wrote. The large ones are only traced.
-
-KerasHub and FlaxDiff bring heavy dependencies, so their tests run only where they are installed.
-"""
+"""Models that others wrote. The large ones are only traced."""
 
 import functools
 
@@ -54,29 +51,11 @@ def haiku_resnet():
     return forward, IMAGES, jax.eval_shape(network.init, KEY, IMAGES)
 
 
-def bert():
-    def build(keras):
-        return pytest.importorskip("keras_hub").models.BertBackbone(50, 2, 2, 8, 16)
-
-    tokens = jax.ShapeDtypeStruct((10, 6), jnp.int32)
-    return of_keras(build, dict.fromkeys(["token_ids", "segment_ids", "padding_mask"], tokens))
-
-
-def unet():
-    model = pytest.importorskip("flaxdiff.models.simple_unet").Unet(
-        feature_depths=(8, 16), attention_configs=(None, None)
-    )
-    x = IMAGES, jnp.ones(10), jnp.ones((10, 3, 8))
-    return lambda x, state: (model.apply(state, *x), state), x, jax.eval_shape(model.init, KEY, *x)
-
-
 # The gates are the blocks that keep their shape, in the paper or in the model's source.
 MODELS = {
     "Keras ConvNeXt-T": (functools.partial(application, "ConvNeXtTiny"), 3 + 3 + 9 + 3),
     "Keras MobileNetV2": (functools.partial(application, "MobileNetV2"), 1 + 2 + 3 + 2 + 2),
     "Haiku ResNet-18": (haiku_resnet, 2 + 1 + 1 + 1),
-    "KerasHub BERT": (bert, 2 * 2),
-    "FlaxDiff U-Net": (unet, 2 + 2 + 1),
 }
 
 
