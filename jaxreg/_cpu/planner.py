@@ -1,13 +1,14 @@
-"""Runs what lies between a branch's matmuls and convolutions in few passes over memory.
+"""Runs the norms and softmaxes between a branch's matmuls in few passes over memory.
 
-Norms, biases, activations and softmax are chains of elementwise operations, broadcasts and sums.
+Whoever wrote them, they are chains of elementwise operations, broadcasts and sums.
 XLA:CPU gives each loop one result, ends it at every sum, and writes out the broadcasts that feed a
 sum. Here a whole forward or backward pass is planned at once, as it is lowered:
 
 1. A broadcast is no work. It is a *view* of its source.
 2. Arrays of one shape are seen as rows and columns, which is their *space*. An elementwise step, a
    sum or maximum of each row, a step on such results and a sum of each column are *placed* there.
-   A loop can run any number of those together, if none reads a column's sum.
+   A loop can run any number of those together, if none reads a column's sum. Chains that have
+   no sum, such as an activation, are taken out again.
 3. All other steps go to XLA as soon as their operands are ready. When none is, the placed value
    with the longest way to go is computed, together with all others that read the same arrays.
 
@@ -17,7 +18,7 @@ sum and the last bits of `exp` and `tanh` can differ from XLA's.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -205,7 +206,8 @@ def _placed(steps: Sequence[Step]) -> dict[Value, _Placed]:
             return _Placed(step, space, Kind.COLUMN_SUM, [operand])
         return None
 
-    left = []
+    stored: set[Value] = set()
+    unknown: set[Value] = set()
     for step in steps:
         if not views.keys().isdisjoint(step.outs):
             continue
@@ -216,9 +218,12 @@ def _placed(steps: Sequence[Step]) -> dict[Value, _Placed]:
             place = elementwise(step) if loop.is_elementwise(step) else None
         if place:
             placed[step.outs[0]] = place
-        elif axes or _xla_would_fuse(step):
-            left += [views[value].source for value in (*step.ins, *step.outs)]
-    return _without_chains_through([value for value in left if _is_large(value)], placed)
+            continue
+        touched = [views[value].source for value in (*step.ins, *step.outs)]
+        stored.update(touched)
+        if axes or _xla_would_fuse(step):
+            unknown.update(filter(_is_large, touched))
+    return _worthwhile(placed, stored, unknown)
 
 
 def _xla_would_fuse(step: Step) -> bool:
@@ -230,23 +235,41 @@ def _xla_would_fuse(step: Step) -> bool:
     return keeps_shape and not step.primitive.name.startswith("jaxreg_")
 
 
-def _without_chains_through(
-    values: list[Value], placed: dict[Value, _Placed]
-) -> dict[Value, _Placed]:
-    """A chain with one step that no loop can run is left to XLA whole, and not cut in three."""
-    neighbours: dict[Value, list[Value]] = {}
+def _chains(placed: dict[Value, _Placed]) -> Iterator[set[Value]]:
+    """The sets of placed values that hand their results to each other inside a loop."""
+    neighbours: dict[Value, list[Value]] = {value: [] for value in placed}
     for value, place in placed.items():
         for operand in place.operands:
-            if operand.source in values or _is_inline(operand, place, placed):
-                neighbours.setdefault(operand.source, []).append(value)
-                neighbours.setdefault(value, []).append(operand.source)
-    left, waiting = set(), list(values)
-    while waiting:
-        value = waiting.pop()
-        if value not in left:
-            left.add(value)
-            waiting += neighbours.get(value, [])
-    return {value: place for value, place in placed.items() if value not in left}
+            if _is_inline(operand, place, placed):
+                neighbours[operand.source].append(value)
+                neighbours[value].append(operand.source)
+    while neighbours:
+        chain, waiting = set(), [next(iter(neighbours))]
+        while waiting:
+            value = waiting.pop()
+            chain.add(value)
+            waiting += neighbours.pop(value, [])
+        yield chain
+
+
+def _worthwhile(
+    placed: dict[Value, _Placed], stored: set[Value], unknown: set[Value]
+) -> dict[Value, _Placed]:
+    """The chains on which a loop beats XLA, whose compiled code wins where no sum is in its way.
+
+    The sum of a result that is `stored` anyway, as for a bias's gradient, is in nobody's way. A
+    chain next to an `unknown` step is left whole, so that it is not cut in three.
+    """
+    sums = (place for place in placed.values() if place.kind == Kind.COLUMN_SUM)
+    summed = {place.operands[0].source for place in sums}
+    kept: set[Value] = set()
+    for chain in _chains(placed):
+        sources = {operand.source for value in chain for operand in placed[value].operands}
+        has_row_sum = any(placed[value].kind == Kind.PER_ROW for value in chain)
+        has_column_sum = not summed.isdisjoint(sources - (chain & stored))
+        if (has_row_sum or has_column_sum) and unknown.isdisjoint(chain | sources):
+            kept |= chain
+    return {value: place for value, place in placed.items() if value in kept}
 
 
 def _is_inline(operand: _View, reader: _Placed, placed: dict[Value, _Placed]) -> bool:

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import jaxreg
+from jaxreg._cpu import planner
 from jaxreg._jax import regions
 from tests.helpers import (
     KEY,
@@ -28,6 +29,11 @@ pytestmark = pytest.mark.skipif("avx2" not in instruction_sets(), reason="needs 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
     monkeypatch.setattr(regions, "MIN_SIZE", 64)
+
+
+@pytest.fixture
+def any_chain(monkeypatch):
+    monkeypatch.setattr(planner, "_worthwhile", lambda placed, *_: placed)
 
 
 def planned(fn):
@@ -51,7 +57,7 @@ def operations(xp, x, y):
     ]
 
 
-def test_each_operation_on_special_values():
+def test_each_operation_on_special_values(any_chain):
     special = np.float32([0, -0.0, 1, -1, 0.3, 2.5, -7, 1e30, -1e30, np.inf, -np.inf, np.nan, 3])
     x, y = np.meshgrid(special, special)
     with np.errstate(all="ignore"):
@@ -63,7 +69,7 @@ def test_each_operation_on_special_values():
         assert zeros.sum((1, 2)).tolist() == [1, 3]  # 0 is above -0, as in XLA.
 
 
-def test_functions_are_within_a_few_last_places():
+def test_functions_are_within_a_few_last_places(any_chain):
     sizes = np.append(np.geomspace(1e-12, 87, 1997), [0, 1e4, np.inf, np.nan, 88.7])
     x = np.float32([sizes, -sizes]).reshape(-1, 13)
     exact = x.astype(np.float64)
@@ -151,17 +157,20 @@ def check(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_random_program_gives_what_xla_gives(seed):
+def test_a_random_program_gives_what_xla_gives(request, seed):
+    if seed % 2:
+        request.getfixturevalue("any_chain")
     check(seed)
 
 
-def test_a_chain_with_an_unknown_step_is_left_whole():
-    def calls(activation, x):
-        return kernel_calls(lowered_on("auto", planned(lambda x: 2 * activation(x + 1)), x))
+def test_xla_keeps_a_chain_with_no_sum_or_with_an_unknown_step():
+    def calls(fn, dtype=jnp.float32):
+        return kernel_calls(lowered_on("auto", planned(fn), normal(16, 16, dtype=dtype)))
 
-    x = normal(16, 16)
-    assert calls(jnp.tanh, x) == ["loop"]
-    assert calls(jnp.sin, x) == calls(jnp.tanh, x.astype(jnp.bfloat16)) == []
+    assert calls(nn.softmax) == ["loop"]
+    assert calls(lambda x: nn.relu(nn.standardize(x, 0))) == ["loop"] * 2
+    assert calls(nn.gelu) == calls(lambda x: nn.softmax(jnp.sin(x))) == []
+    assert calls(nn.softmax, jnp.bfloat16) == []
 
 
 def test_a_transformers_branch_takes_few_passes():
@@ -177,6 +186,6 @@ def test_a_transformers_branch_takes_few_passes():
     ours, plain = (lowered_on(path, both_ways(gated), x, params, x) for path in ("auto", "off"))
     assert "reduce_precision" in plain.as_text() and "reduce_precision" not in ours.as_text()
     compiled = ours.compile()
-    assert 0 < compiled.as_text().count('"jaxreg_loop"') <= 10
+    assert 0 < compiled.as_text().count('"jaxreg_loop"') <= 4
     assert "take_rows" in kernel_calls(ours)
     assert_close(compiled(x, params, x), plain.compile()(x, params, x))
