@@ -30,7 +30,6 @@ def objective(model: Any, batch: Any, gates: Any = None) -> jax.Array:
 
 
 def _flax_norm(kind: str, features: int, dtype: Any, rngs: nnx.Rngs) -> nnx.Module:
-    """No kernel knows it, so the convolution before it may not use Winograd."""
     return nnx.BatchNorm(features, momentum=0.9, rngs=rngs)
 
 

@@ -20,10 +20,11 @@ import numpy as np
 import jaxreg
 from benchmarks import _plain_steps, _timing
 from benchmarks._plain_models import ResNet, Transformer
-from benchmarks._plain_steps import Forward, Model
+from benchmarks._plain_steps import Model
 from benchmarks._timing import Contender
 
 OURS, UNGATED, MASKED, TORCH = "gate_residuals", "Flax, no gates", "Flax, masked", "PyTorch"
+SAME_KERNELS = "gate_residuals, masked"  # Against it, a ratio is what skipping alone saves.
 _DRAWS = 16
 Score = tuple[float, float]  # The first step's loss, and the norm of its gradient.
 
@@ -37,9 +38,9 @@ def resnet(options: argparse.Namespace) -> dict[str, Any]:
         model, batch_size = model.clone(blocks=2, width=8, size=16), 4
     rates = np.array(jaxreg.drop_rates(3 * model.blocks - 2, 0.5, schedule="huang"))
     draws = list(np.random.default_rng(0).random((_DRAWS, len(rates))) >= rates)
-    ours = _plain_steps.gated(mode="batch", rate=0.5, schedule="huang")
+    gating = {"mode": "batch", "rate": 0.5, "schedule": "huang"}
     title = f"ResNet-{6 * model.blocks + 2} of width {model.width}, batch gates, huang to 0.5"
-    return _race(title, model, batch_size, rates, draws, (ours, draws), options)
+    return _race(title, model, batch_size, rates, draws, gating, options)
 
 
 def transformer(options: argparse.Namespace) -> dict[str, Any]:
@@ -54,9 +55,9 @@ def transformer(options: argparse.Namespace) -> dict[str, Any]:
     first_rows = np.arange(batch_size) < np.round(batch_size * (1 - rates))[:, None]
     random = np.random.default_rng(0)
     draws = [random.permuted(first_rows, axis=1) for _ in range(_DRAWS)]
-    ours = _plain_steps.gated(mode="subset", rate=0.4, schedule="timm")
+    gating = {"mode": "subset", "rate": 0.4, "schedule": "timm"}
     title = f"Transformer of {model.depth} layers and width {model.width}, subsets, timm to 0.4"
-    return _race(title, model, batch_size, rates, draws, (ours, [None]), options)
+    return _race(title, model, batch_size, rates, draws, gating, options)
 
 
 def _is_cpu() -> bool:
@@ -78,15 +79,17 @@ def _race(
     batch_size: int,
     rates: np.ndarray,
     draws: Sequence[np.ndarray],
-    ours: tuple[Forward, Sequence[Any]],
+    gating: dict[str, Any],
     options: argparse.Namespace,
 ) -> dict[str, Any]:
     state, batch = _plain_steps.arrays(model, batch_size)
     ways = {
         UNGATED: (_plain_steps.ungated, [None]),
         MASKED: (_plain_steps.masked(rates), draws),
-        OURS: ours,
+        OURS: (_plain_steps.gated(**gating), draws if gating["mode"] == "batch" else [None]),
     }
+    if _is_cpu():
+        ways[SAME_KERNELS] = _plain_steps.gated(**gating, execution="mask"), draws
     contenders, scores = {}, {}
     for name, (forward, gates) in ways.items():
         step = _plain_steps.train_step(model, forward)
@@ -108,7 +111,8 @@ def _race(
     baseline = TORCH if TORCH in contenders else MASKED
     title = f"{title}, batch {batch_size}, {jnp.dtype(model.dtype).name}"
     repeats = 1 if _is_cpu() else 3
-    results = _timing.measure(title, contenders, baseline, options.rounds, repeats, [MASKED])
+    also = [MASKED, SAME_KERNELS]
+    results = _timing.measure(title, contenders, baseline, options.rounds, repeats, also)
     # The backward pass costs twice the forward pass.
     flops = 3 * batch_size * model.flops(1 - rates)
     library, speed = _fastest_blas(model.dtype, baseline == TORCH, options)
