@@ -89,7 +89,8 @@ def _race(
         OURS: (_plain_steps.gated(**gating), draws if gating["mode"] == "batch" else [None]),
     }
     if _is_cpu():
-        ways[SAME_KERNELS] = _plain_steps.gated(**gating, execution="mask"), draws
+        masking = {"mode": "batch" if draws[0].ndim == 1 else "row", "execution": "mask"}
+        ways[SAME_KERNELS] = _plain_steps.gated(**gating | masking), draws
     contenders, scores = {}, {}
     for name, (forward, gates) in ways.items():
         step = _plain_steps.train_step(model, forward)
