@@ -3,7 +3,8 @@
 python -m benchmarks.pruning [decode] [score] [memory]
 
 The model is a decoder with a key-value cache, unrolled or scanned, which loses a quarter of its
-layers. `memory` reads the process's peak from /proc, and so needs Linux with glibc, and weights on the CPU.
+layers. `memory` reads the process's peak from /proc, and so needs Linux with glibc. It does not
+see an accelerator's memory.
 """
 
 import argparse
