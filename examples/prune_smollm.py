@@ -103,7 +103,7 @@ def load(folder: Path) -> tuple[Llama, Weights]:
 
 
 def save(weights: Weights, original: Path, folder: Path) -> None:
-    """In the published form, so that other libraries can load it too."""
+    """In the published form, with the layers numbered anew."""
     from safetensors.flax import save_file
 
     named = {name: array for name, array in weights.items() if name != "layers"}

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 from jaxreg.analysis import Ranking, rank_residuals
-from tests.helpers import normal
+from tests.helpers import needs_four_devices, normal
 
 DEPTH = 6
 WEIGHTS, BATCHES = normal(DEPTH, 4, 4) / 2, [normal(3, 4, seed=seed) for seed in range(2)]
@@ -61,6 +62,15 @@ def test_it_compiles_once_for_each_shape_with_the_weights_as_arguments(caplog):
     compiled = [record.message for record in caplog.records if "Compiling" in record.message]
     assert len(compiled) == 2 and all("float32[6,4,4]" in message for message in compiled)
     assert ranking.whole == pytest.approx(without([], batches), 1e-5)
+
+
+@needs_four_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(kind):
+    batch = normal(8, 4)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(kind,))):
+        ranking = rank_residuals(scanned, [jax.device_put(batch, jax.P("data"))], remove=1)
+    assert ranking.alone == pytest.approx([without([i], [batch]) for i in range(DEPTH)], 1e-5)
 
 
 def test_a_nan_without_a_layer_ranks_it_last(tmp_path):
