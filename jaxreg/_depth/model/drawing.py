@@ -22,7 +22,7 @@ from jaxreg._depth.stack.scans import segments
 
 # Each number of rows compiles an unrolled model's branches once more, and may cost a trace. Up to
 # `_FEW` are left as they are. More are rounded up, which may add this share of the whole work.
-_FEW, _MOST, _ADDED_WORK, _TILE = 4, 8, 0.03, 8
+_FEW, _MOST, _ADDED_WORK, _TILE = 4, 8, 0.025, 8
 
 
 def rates_for(count: int, rate: RatesLike, schedule: Schedule) -> Rates:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg._core.sharding import mapped_axes
 from jaxreg._core.types import PyTree
@@ -26,7 +27,7 @@ from jaxreg._depth.model.steps import Frame, Step, run
 from jaxreg._depth.model.unit_arms import UnitArms
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import mark
-from jaxreg._jax.tracing import cast_like, is_staging
+from jaxreg._jax.tracing import cast_like, is_staging, is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Runner:
             options = dataclasses.replace(options, remat=False)  # The model's own policy decides.
         is_unrolled = plan is self.division.plan
         sizes = self.sizes if is_unrolled else ()
+        gate = _set_apart(gate) if is_unrolled and is_staging() else gate
         arms = UnitArms(
             self.division, unit, frame, gate.factor, options, by_rows=by_rows, sizes=sizes
         )
@@ -187,6 +189,19 @@ def _obstacle(gate: Gate, obstacle: Obstacle | None) -> Iterator[None]:
         return
     with mark("no_fixed_depth", why=list(Obstacle).index(obstacle)):
         yield
+
+
+def _set_apart(gate: Gate) -> Gate:
+    """Keeps a gate's draw and its factor out of the branch's kernels.
+
+    Fused into them, they would make each layer's differ, and XLA compiles equal kernels only once.
+    """
+    if gate.settled or not is_traced(gate.kept):
+        return gate
+    if not isinstance(gate.factor, float) or gate.factor == 1:
+        return dataclasses.replace(gate, kept=lax.optimization_barrier(gate.kept))
+    kept, factor = lax.optimization_barrier((gate.kept, jnp.asarray(gate.factor, float)))
+    return dataclasses.replace(gate, kept=kept, factor=factor)
 
 
 def _stacked(gates: Gates) -> Gate:
