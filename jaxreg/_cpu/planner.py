@@ -223,7 +223,32 @@ def _placed(steps: Sequence[Step]) -> dict[Value, _Placed]:
         stored.update(touched)
         if axes or _xla_would_fuse(step):
             unknown.update(filter(_is_large, touched))
+    unknown.update(_simplified_by_xla(steps, views).intersection(placed))
     return _worthwhile(placed, stored, unknown)
+
+
+def _simplified_by_xla(steps: Sequence[Step], views: _Views) -> set[Value]:
+    """The products and quotients that XLA does not compute as written, and so saves from a NaN.
+
+    It selects in place of multiplying by a Boolean, and merges exponentials before they overflow.
+    """
+    casts = (step for step in steps if step.primitive is lax.convert_element_type_p)
+    masks = {step.outs[0] for step in casts if step.ins[0].aval.dtype == jnp.bool}
+    exponentials = {step.outs[0] for step in steps if step.primitive is lax.exp_p}
+    found: set[Value] = set()
+    for step in steps:
+        if step.primitive not in (lax.mul_p, lax.div_p):
+            continue
+        operands = views.of_operands(step)
+        whole = [source for source, shape, axes in operands if len(axes) == len(shape)]
+        if step.primitive is lax.div_p:
+            is_simplified = operands[1].source in exponentials.intersection(whole)
+        else:
+            is_merged = len(whole) == 2 and exponentials.issuperset(whole)
+            is_simplified = is_merged or not masks.isdisjoint(whole)
+        if is_simplified:
+            found.add(step.outs[0])
+    return found
 
 
 def _xla_would_fuse(step: Step) -> bool:

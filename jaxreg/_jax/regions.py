@@ -138,6 +138,11 @@ def _formula(*args: jax.Array, jaxpr: core.Jaxpr) -> Arrays:
     return jax.core.eval_jaxpr(jaxpr, (), *args)
 
 
+def _of_varied(jaxpr: core.Jaxpr, varies: Flags, args: Arrays) -> Callable[..., Arrays]:
+    """The formula, as a function of the operands that vary."""
+    return lambda *varied: _formula(*_merged(varies, varied, args), jaxpr=jaxpr)
+
+
 def _remembered(derive: Callable[..., _Result]) -> Callable[..., _Result]:
     """A conditional or a scan asks for the same derivative several times."""
     known: weakref.WeakKeyDictionary[core.Jaxpr, dict[Any, _Result]] = weakref.WeakKeyDictionary()
@@ -156,10 +161,7 @@ def _linearized(jaxpr: core.Jaxpr, varies: Flags) -> tuple[_Program, _Program]:
     """`operands -> results, saved values`, and `saved values, tangents -> tangents`."""
 
     def forward(*args: jax.Array) -> Any:
-        def fn(*varied: jax.Array) -> Arrays:
-            return _formula(*_merged(varies, varied, args), jaxpr=jaxpr)
-
-        return jax.linearize(fn, *_where(varies, args))
+        return jax.linearize(_of_varied(jaxpr, varies, args), *_where(varies, args))
 
     avals = [type_of(var) for var in jaxpr.invars]
     first, (_, linear) = jax.make_jaxpr(forward, return_shape=True)(*avals)
@@ -171,7 +173,13 @@ def _linearized(jaxpr: core.Jaxpr, varies: Flags) -> tuple[_Program, _Program]:
 
 def _jvp(primals: Arrays, tangents: Sequence[Linear], *, jaxpr: core.Jaxpr) -> object:
     varies = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
-    forward, linear = _linearized(jaxpr, varies)
+    try:
+        forward, linear = _linearized(jaxpr, varies)
+    except ValueError:
+        # A custom rule may compute a result and its tangent in one operation, which only forward
+        # mode allows. Any other error is raised again here.
+        fn = _of_varied(jaxpr, varies, primals)
+        return jax.jvp(fn, _where(varies, primals), _where(varies, tangents))
     both = forward(*primals)
     results, saved = both[: len(jaxpr.outvars)], both[len(jaxpr.outvars) :]
     pairs = zip(results, linear.derivatives(*saved, *_where(varies, tangents)), strict=True)
@@ -243,14 +251,19 @@ def _partial_eval(trace: Any, *tracers: pe.JaxprTracer, jaxpr: core.Jaxpr) -> ob
         return _Program(parts[1], made)(*tracers)
 
 
-def _batch(args: Arrays, axes: Sequence[int | None], *, jaxpr: core.Jaxpr) -> object:
+def _batch(mapped: Any, args: Arrays, axes: Sequence[int | None], *, jaxpr: core.Jaxpr) -> object:
+    if all(axis is None for axis in axes):
+        return region_p.bind(*args, jaxpr=jaxpr), [None] * len(jaxpr.outvars)
+
     # DCE looks inside calls, so a result that the batch does not touch gets no axis for it.
     def is_batched(place: int) -> bool:
         _, used = pe.dce_jaxpr(jaxpr, [index == place for index in range(len(jaxpr.outvars))])
         return any(axis is not None for axis in _where(used, axes))
 
     out_axes = [0 if is_batched(place) else None for place in range(len(jaxpr.outvars))]
-    batched = jax.vmap(functools.partial(_formula, jaxpr=jaxpr), tuple(axes), out_axes)
+    # A custom derivative, which is traced later, may name the axis.
+    names = {"axis_name": mapped.name, "spmd_axis_name": mapped.spmd_name}
+    batched = jax.vmap(functools.partial(_formula, jaxpr=jaxpr), tuple(axes), out_axes, **names)
     return as_region(lambda: batched(*args)), out_axes
 
 
@@ -267,7 +280,7 @@ backend.define(region_p, _formula)
 region_p.def_abstract_eval(lambda *_, jaxpr: [var.aval for var in jaxpr.outvars])
 ad.primitive_jvps[region_p] = _jvp
 ad.primitive_transposes[region_p] = _transpose
-batching.primitive_batchers[region_p] = _batch
+batching.fancy_primitive_batchers[region_p] = _batch
 pe.custom_partial_eval_rules[region_p] = _partial_eval
 pe.dce_rules[region_p] = _without_dead_code
 pe.partial_eval_jaxpr_custom_rules[region_p] = functools.partial(split_as, _formula)

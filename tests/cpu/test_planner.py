@@ -173,6 +173,24 @@ def test_xla_keeps_a_chain_with_no_sum_or_with_an_unknown_step():
     assert calls(nn.softmax, jnp.bfloat16) == []
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x: jnp.where(x > 0, x, -jnp.inf) * (x > 0),
+        lambda x: jnp.exp(x + 100) * jnp.exp(-x - 110),
+        lambda x: jnp.exp(x + 100) / jnp.exp(x + 101),
+    ],
+)
+def test_no_nan_arises_where_xla_avoids_one(term):
+    def fn(x):
+        return term(x).sum(1)
+
+    x = normal(16, 16)
+    got = jax.jit(planned(fn))(x)
+    assert np.isfinite(got).all()
+    assert_close(got, jax.jit(fn)(x))
+
+
 def test_a_transformers_branch_takes_few_passes():
     model = nn.Sequential([nn.LayerNorm(), nn.Dense(32), nn.gelu, nn.Dense(16)])
     x = normal(8, 4, 16)

@@ -84,6 +84,24 @@ def test_transformations(name):
     assert_close(got, want, 1e-4)
 
 
+def test_a_custom_gradient_that_names_the_axis_of_a_vmap():
+    shared = jax.custom_vjp(lambda x: x)
+    shared.defvjp(lambda x: (x, None), lambda _, cotangent: (lax.psum(cotangent, "copies"),))
+
+    def gradient(way):
+        fn = jax.vmap(way(lambda w, x: shared(x @ w)), (None, 0), axis_name="copies")
+        return jax.jit(jax.grad(total(fn)))(W, jnp.stack([X, W]))
+
+    assert_close(gradient(gated), gradient(ungated), 1e-4)
+
+
+def test_a_custom_rule_that_only_forward_mode_allows():
+    double = jax.custom_jvp(lambda x: 2 * x)
+    double.defjvp(lambda primals, tangents: tuple(2 * jnp.stack([*primals, *tangents])))
+    fns = (way(lambda w, x: double(x @ w)) for way in (gated, ungated))
+    assert_close(*(jax.jit(tangent(fn))(W, X) for fn in fns))
+
+
 def test_a_custom_gradient_and_a_loop():
     def branch(w, x):
         return lax.fori_loop(0, 2, lambda _, x: jnp.tanh(halved_gradient(x @ w)), x)
