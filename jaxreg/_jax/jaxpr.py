@@ -31,8 +31,11 @@ MATMUL, RAGGED_MATMUL, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_
 JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
 CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
+SIGN, SCATTER_SUB = "sign", "scatter-sub"
 DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
+# A body takes the operands one for one, but for the index of a cond.
+CALLS = {COND, CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP}
 # Each result is its operand, stored or named otherwise.
 RELABELS = {
     *(COPY, NAME, "pvary", "device_put", "optimization_barrier"),
@@ -45,15 +48,19 @@ KEEPS_NUMBERS = RELABELS | CASTS | MOVES
 # Each entry of a result is an entry of the first operand.
 PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", "tile"}
 LOOKUPS = {"dynamic_slice", GATHER}
-COMPARISONS = {LT, LE, GT, GE, EQ, NE}
+COMPARISONS = {LT, LE, GT, GE, EQ, NE, "eq_to", "le_to", "lt_to"}
 ROUNDS = {FLOOR, "ceil", "round"}
-ROUNDINGS = ROUNDS | {"sign"}
+ROUNDINGS = ROUNDS | {SIGN}
 RANKINGS = {"argmax", "argmin", "top_k", "sort"}
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
-SCATTERS = {"scatter", SCATTER_ADD, "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
+SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
+FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
 # The result is the first operand, with some of its entries changed.
 UPDATES = SCATTERS | {"dynamic_update_slice"}
 POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
+_REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
+# Many entries of an operand go into one of the result.
+TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", "argmax", "argmin", MATMUL}
 # These combine the same entry of several devices, which may hold other examples there.
 COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
 # Real work, of a size that the equation does not show.
@@ -71,7 +78,7 @@ ELEMENTWISE = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("lgamma", "digamma", "polygamma", "igamma", "igammac", "bessel_i0e", "bessel_i1e"),
-    *("real", "imag", "complex", "conj", "eq_to", "le_to", "lt_to", "random_fold_in"),
+    *("real", "imag", "complex", "conj", "random_fold_in"),
 }
 # Elementwise too, but unknown to the oldest JAX.
 NEWER = {"one_minus_square", "log2", "fma", "fmuladd", "polynomial", "xla_metadata_value"}
@@ -257,6 +264,11 @@ def links(name: str, params: Params, ins: Sequence[Shape], outs: Sequence[Shape]
     return list(_RULES[name](params, ins, outs)) if name in _RULES else []
 
 
+def draws_jointly(name: str, types: Iterable[Any]) -> bool:
+    """Whether it reads `rbg` keys, of which an array draws all its bits from the first."""
+    return name in FROM_KEYS and any("rbg" in str(own.dtype) for own in types)
+
+
 def resized(name: str, params: Params, link: Link | None, out: Shape) -> Params:
     """The parameters for a result of shape `out`, which is shorter along the link."""
     if name in (BROADCAST, IOTA, RESHAPE):
@@ -318,6 +330,22 @@ def summed_axes(name: str, params: Params) -> list[tuple[int, ...]]:
 def axes_looked_up(params: Params) -> Sequence[int]:
     """The axis of a gather's operand that each column of its indices picks along."""
     return params["dimension_numbers"].start_index_map
+
+
+def axes_written(params: Params) -> Sequence[int]:
+    """The same for a scatter."""
+    return params["dimension_numbers"].scatter_dims_to_operand_dims
+
+
+def update_axis(params: Params, axis: int) -> int:
+    """The axis of a scatter's updates that goes with that axis of its indices."""
+    windows = params["dimension_numbers"].update_window_dims
+    return [own for own in range(len(windows) + axis + 1) if own not in windows][axis]
+
+
+def joined_axis(name: str, params: Params) -> int:
+    """That of the result of a stack or a concatenation."""
+    return params["axis" if name == STACK else "dimension"]
 
 
 def _in_place(acted: Callable[[Params, int], Iterable[int]]) -> _Rule:
@@ -447,11 +475,10 @@ def _each(rule: _Rule, *names: str) -> dict[str, _Rule]:
     return dict.fromkeys(names, rule)
 
 
-_REDUCTIONS = ("max", "min", "sum", "prod", "and", "or", "xor")
 _RULES: dict[str, _Rule] = {
     **_each(_in_place(lambda *_: ()), *ELEMENTWISE, *NEWER, *COLLECTIVES),
     **_each(_all_gather, "all_gather", "all_gather_invariant"),
-    **_each(_removing("axes"), "argmax", "argmin", *(f"reduce_{how}" for how in _REDUCTIONS)),
+    **_each(_removing("axes"), "argmax", "argmin", *_REDUCTIONS),
     **_each(_removing("dimensions"), SQUEEZE, "reduce"),
     **_each(_along("axis"), "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
     **_each(_along("axis"), "split", "top_k"),

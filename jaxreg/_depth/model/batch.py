@@ -98,12 +98,51 @@ class Batch:
         """
         if self.rows == 1:
             return WHOLE if value in self._local else None
-        while (layout := self.wanted(value)) is None:
-            node = self.program.made_by(value, HAND_ON, *ops.RELABELS, *ops.CASTS)
-            if node is None:
-                return None
-            value = node.ins[node.outs.index(value)]
-        return layout
+        return self._inherited(value)
+
+    def _inherited(self, value: Value, depth: int = 6) -> Layout | None:
+        """That in which it is wanted, or else an operand is, as `index` is for `index + 1`."""
+        program, layout = self.program, self.wanted(value)
+        if layout or value in self.strides or not depth:
+            return layout
+        if node := program.made_by(value, HAND_ON, *ops.RELABELS, *ops.CASTS):
+            return self._inherited(node.ins[node.outs.index(value)], depth)
+        node = program.made_by(value, *ops.ELEMENTWISE)
+        alike = (v for v in (node.ins if node else ()) if program.shape(v) == program.shape(value))
+        return next(filter(None, (self._inherited(v, depth - 1) for v in alike)), None)
+
+    def has_stray_rows(self, value: Value) -> bool:
+        """Whether a leaf may hold entries of single examples, in places that are not known.
+
+        It may if some way from the examples to it takes no total, as a running mean does.
+        """
+        program, waiting, seen = self.program, [value], set()
+        if self.by_example(value):
+            return False
+        while waiting:
+            value = waiting.pop()
+            if value in self.strides:
+                return True
+            node = program.maker.get(value)
+            if (
+                value in seen
+                or (node and self._takes_total(node))
+                or program.size(value) < self.rows
+            ):
+                continue
+            seen.add(value)
+            around = node.ins if node and node.bodies else ()  # The way leads through the body.
+            waiting += (source for source in program.sources[value] if source not in around)
+        return False
+
+    def _takes_total(self, node: Node) -> bool:
+        if node.name == ops.MATMUL and node not in self.mixing:  # Not one with a weight.
+            return self._from_examples.issuperset(node.ins)
+        return node.name in ops.TOTALS or node.name in ops.formulas
+
+    @functools.cached_property
+    def _from_examples(self) -> set[Value]:
+        return self.program.downstream(self.inputs)
 
     @functools.cached_property
     def _local(self) -> set[Value]:
@@ -124,8 +163,31 @@ class Batch:
             elif len(user.outs) == 1 and (later := self.wanted(user.outs[0], depth - 1)):
                 links = [link for link in self.program.links(user) if link.outs[0] == later.axis]
                 axis = links[0].ins[place] if links else None
+                if axis is None and (user.name, place) == (ops.GATHER, 0):
+                    axis = self._counted(user, later)
                 found.add(None if axis is None else Layout(axis, later.run))
         return found.pop() if len(found) == 1 else None
+
+    def _counted(self, gather: Node, later: Layout) -> int | None:
+        """The axis of `memory[arange(batch), i]` from which the examples in `later` are picked."""
+        links = [link for link in self.program.links(gather) if later == (link.outs[0], 1)]
+        for column, axis in enumerate(ops.axes_looked_up(gather.params)) if links else ():
+            has_rows = self.program.shape(gather.ins[0])[axis] == self.rows
+            if has_rows and links[0].ins[1] in self.counting_axes(gather.ins[1], column):
+                return axis
+        return None
+
+    def counting_axes(self, index: Value, column: int) -> list[int]:
+        """The axes along which that column of the indices is `arange(batch)`."""
+        joined, rows = self.program.made_by(index, ops.CONCATENATE), self.rows
+        if joined and len(joined.ins) == self.program.shape(index)[-1]:
+            index, column = joined.ins[column], 0
+        numbers = _constant(self.program, index)
+        if numbers is None:
+            return []
+        numbers = numbers[..., column]
+        axes = (axis for axis, length in enumerate(numbers.shape) if length == rows)
+        return [axis for axis in axes if (np.moveaxis(numbers, axis, -1) == range(rows)).all()]
 
 
 def follow_batch(
@@ -215,7 +277,7 @@ class _Follower:
             if len(taken) == len(held):
                 return [None if axis is None else Layout(axis, run) for axis in link.ins]
         elif node.name in ops.UPDATES:
-            self._place(node.outs, given[:1])
+            self._place(node.outs, [given[0] or self._written_in_order(node)])
         elif node.name == ops.GATHER and not taken and given[0]:
             self._place(node.outs, [self._picked_in_order(node, given[0], links)])
         runs = {layout.run for layout in held.values()}
@@ -227,19 +289,22 @@ class _Follower:
 
     def _picked_in_order(self, node: Node, layout: Layout, links: list[ops.Link]) -> Layout | None:
         """Where `h[arange(batch), i]` has its examples: on the axis along which it counts."""
-        columns, index = list(ops.axes_looked_up(node.params)), node.ins[1]
+        columns = list(ops.axes_looked_up(node.params))
         if layout.axis not in columns or layout.run > 1:
             return None
-        column = columns.index(layout.axis)
-        joined = self.program.made_by(index, ops.CONCATENATE)
-        if joined and len(joined.ins) == len(columns):
-            index, column = joined.ins[column], 0
-        numbers = _constant(self.program, index)
-        for link in links if numbers is not None else ():
-            if numbers is not None and link.ins[1] is not None:
-                along = np.moveaxis(numbers[..., column], link.ins[1], -1)
-                if along.shape[-1] == self.batch.rows and (along == range(self.batch.rows)).all():
-                    return Layout(link.outs[0], 1)
+        counting = self.batch.counting_axes(node.ins[1], columns.index(layout.axis))
+        return next((Layout(link.outs[0], 1) for link in links if link.ins[1] in counting), None)
+
+    def _written_in_order(self, node: Node) -> Layout | None:
+        """Where `cache.at[arange(batch), i].set(h)` has its examples: where it counts."""
+        layout = self.batch.layout(node.ins[2]) if node.name in ops.SCATTERS else None
+        if layout is None or layout.run > 1:
+            return None
+        for column, axis in enumerate(ops.axes_written(node.params)):
+            has_rows = self.program.shape(node.outs[0])[axis] == self.batch.rows
+            counting = self.batch.counting_axes(node.ins[1], column) if has_rows else ()
+            if layout.axis in (ops.update_axis(node.params, own) for own in counting):
+                return Layout(axis, 1)
         return None
 
     def _call(self, node: Node, given: Layouts) -> Layouts | None:

@@ -174,6 +174,8 @@ class Program:
         return None if is_rounded or self.size(operand) != self.size(value) else operand
 
     def links(self, node: Node) -> list[ops.Link]:
+        if ops.draws_jointly(node.name, (self.types[value] for value in node.ins)):
+            return []
         ins, outs = list(map(self.shape, node.ins)), list(map(self.shape, node.outs))
         return ops.links(node.name, node.params, ins, outs)
 
@@ -270,7 +272,12 @@ class Program:
         node = self._node(graph, name, eqn, operands, [var.aval for var in eqn.outvars], place)
         node.bodies = bodies
         refs = filter(self.is_ref, operands)  # A read depends on whatever may have been written.
-        self._connect(operands, [*refs, *(value for body in bodies for value in body.inputs)])
+        self._connect(operands, list(refs))
+        for body in bodies:
+            if name in ops.CALLS:
+                self._connect_each(operands[name == ops.COND :], body.inputs)
+            else:
+                self._connect(operands, body.inputs)
         if name in ops.RELABELS:
             self._connect_each(operands, node.outs)
         else:

@@ -11,7 +11,8 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -24,8 +25,10 @@ from jaxreg._jax.marks import read_marks
 from jaxreg._jax.tracing import is_traced
 
 Bounds = tuple[float, float]
+Case = TypeVar("Case")
 _UNBOUNDED: Bounds = -math.inf, math.inf
-_CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDS, ops.REMAINDER, ops.AND}
+_SCALES = ops.MUL, ops.DIV, ops.AND
+_CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.REMAINDER, ops.AND}
 
 
 def own_masks(trace: Trace, sums: Sums, batch_axis: Callable[[Value], int]) -> dict[Sum, Node]:
@@ -57,17 +60,44 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
 
 
 def _mask_in_branch(trace: Trace, found: Sum, draws: "_Draws") -> Node | None:
-    if found.node.name == ops.SCATTER_ADD and draws.picks_examples(found.node):
+    if found.node.name in ops.SCATTERS and draws.picks_examples(found.node):
         return found.node
-    reached, masks = {found.origin}, dict[Value, Node]()  # A value is masked if every way to it is.
-    for node in found.path:
+    return _masks_along(trace, found.path, [found.origin], draws).get(found.branch)
+
+
+def _masks_along(
+    trace: Trace, nodes: Sequence[Node], starts: Iterable[Value], draws: "_Draws"
+) -> dict[Value, Node]:
+    """A value is masked if every way to it is, or if a switch may pick a way that is."""
+    reached, masks = set(starts), dict[Value, Node]()
+    for node in nodes:
         ways = [value for value in node.ins if value in reached and value not in draws.drawn]
+        if not ways:
+            continue
         reached.update(node.outs)
         if len(set(ways)) == 1 and draws.drops(node):
             masks |= dict.fromkeys(node.outs, node)
-        elif ways and all(value in masks for value in ways):
+        elif all(value in masks for value in ways):
             masks |= dict.fromkeys(node.outs, masks[ways[0]])
-    return masks.get(found.branch)
+        elif node.name == ops.MUL:
+            factors = (masks.get(value) or draws.mask_on_factor(value) for value in node.ins)
+            if mask := next(filter(None, factors), None):
+                masks[node.outs[0]] = mask
+        elif node.name == ops.SELECT and not masks.keys().isdisjoint(ways):
+            cases = draws.switched(node.ins[0], node.ins[1:])
+            if mask := next(filter(None, map(masks.get, cases)), None):
+                masks[node.outs[0]] = mask
+        elif node.name == ops.SUB and node.ins[1] in masks:  # As in y - y * is_dropped.
+            if node.ins[0] in masks[node.ins[1]].ins:
+                masks[node.outs[0]] = masks[node.ins[1]]
+        elif node.name in ops.CALLS or draws.maps_examples(node):
+            is_cond = node.name == ops.COND
+            for body in draws.switched(node.ins[0], node.bodies) if is_cond else node.bodies:
+                handed = (v for v in body.inputs if trace.program.sources[v][0] in ways)
+                inner = _masks_along(trace, body.nodes, handed, draws)
+                pairs = zip(node.outs, body.outputs, strict=True)
+                masks |= {out: inner[own] for out, own in pairs if own in inner}
+    return masks
 
 
 def _masked_layers(trace: Trace, graph: Graph, draws: "_Draws") -> Iterator[tuple[Node, Node]]:
@@ -114,12 +144,27 @@ class _Draws:
         if not drawn or (has_data and name not in ops.COMPARISONS):
             return
         self.drawn.add(value)
-        is_rounded = name == ops.CONVERT and program.is_inexact(drawn[0]) > program.is_inexact(
-            value
-        )
+        is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
+        is_rounded = is_whole and name != ops.BITCAST and any(map(program.is_inexact, drawn))
         is_chosen = [source in self.choices for source in drawn]
-        if name in _CHOOSES or is_rounded or (any if name == ops.MUL else all)(is_chosen):
+        if name == ops.SELECT and sources[0] in self.choices:  # One fixed case is enough.
+            is_chosen = [case in self.choices or case not in self.drawn for case in sources[1:]]
+        combine = any if name in (ops.MUL, ops.SELECT) else all
+        if name in _CHOOSES or is_rounded or combine(is_chosen):
             self.choices.add(value)
+
+    def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
+        """The cases that a flag such as `training` may pick. None if it is no single number."""
+        (low, high), axes = self._facts(switch)
+        return () if axes else cases[max(int(low), 0) : max(int(high), 0) + 1]
+
+    def mask_on_factor(self, value: Value, depth: int = 8) -> Node | None:
+        """The node that drops a factor of the branch, as in `keep * scale(condition) * f(h)`."""
+        node = self._program.made_by(value, ops.MUL, ops.DIV, ops.SELECT, *ops.KEEPS_NUMBERS)
+        if node is None or not depth or self.drops(node):
+            return node if depth else None
+        factors = {ops.MUL: node.ins, ops.SELECT: []}.get(node.name, node.ins[:1])
+        return next(filter(None, (self.mask_on_factor(v, depth - 1) for v in factors)), None)
 
     def drops(self, node: Node) -> bool:
         """Whether the node may zero or replace whole examples of its other operand."""
@@ -149,6 +194,11 @@ class _Draws:
             if may_drop and is_whole and math.prod(shape[a] for a in axes) < math.prod(shape):
                 return True
         return False
+
+    def maps_examples(self, node: Node) -> bool:
+        """Whether it is a `lax.map` over the batch."""
+        is_map = node.name == ops.SCAN and bool(node.outs) and not node.scan.carried
+        return is_map and self._batch_axis(node.outs[0]) == 0
 
     def picks_examples(self, scatter: Node) -> bool:
         """Whether it adds to a random subset of the batch, as DINOv2's blocks do."""
@@ -183,7 +233,7 @@ class _Draws:
         if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
             return self._constant_after_reshapes(node, facts)
         # A scale for each channel does not stop a mask from dropping whole examples.
-        is_scaled = node.name in (ops.MUL, ops.DIV) and not self.choices.isdisjoint(node.ins)
+        is_scaled = node.name in _SCALES and not self.choices.isdisjoint(node.ins)
         counted = [v in self.choices or not is_scaled for v in node.ins]
         return {
             link.outs[0]
@@ -239,6 +289,7 @@ _MONOTONE: dict[str, Callable[..., float]] = {
     ops.MAX: max,
     ops.MIN: min,
     ops.FLOOR: np.floor,
+    ops.SIGN: np.sign,
     ops.LT: operator.lt,
     ops.LE: operator.le,
     ops.GT: operator.gt,

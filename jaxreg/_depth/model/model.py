@@ -144,10 +144,19 @@ class Division:
                 return False
         return True
 
+    def stray_state(self, unit: Unit) -> Node | None:
+        """Where it makes state in which the entries of a dropped example could not be told."""
+        for value, write in self.plan.leaves.writes.items():
+            if not write.sums.isdisjoint(unit.sums) and self.batch.has_stray_rows(value):
+                return self.trace.program.maker[value]
+        return None
+
     def rows(self, unit: Unit) -> tuple[Rows, str]:
         """Its class and the reason for it, as far as they can be told without a number of rows."""
         if not self.has_rows(unit):
             return Rows.UNKNOWN, "the rows of the sum are not provably the examples"
+        if node := self.stray_state(unit):
+            return Rows.UNKNOWN, f"the state from {node.source} has no provable batch axis"
         if self.proof.is_apart(unit.nodes):
             return Rows.APART, ""
         twin = self.twin(unit, 2 * self.batch.rows)

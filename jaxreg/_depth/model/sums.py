@@ -14,9 +14,10 @@ All of this is read from the graph's structure, and never from the value of an a
 import collections
 import dataclasses
 import heapq
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -25,6 +26,9 @@ _CONSTANT = (
     "the shortcut does not depend on x, as with learned queries or an input that is not in x"
 )
 _THROUGH_REF = "one side passes through a Ref"
+_FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
+_STACKED = "the terms are stacked and then summed, and not added with +"
+_IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 _ACROSS = "one side comes from the other only through other layers, as with a shared bias"
 _NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
 _BACKWARDS = "the shortcut is subtracted from the branch"
@@ -175,13 +179,14 @@ class _Search:
         self.passed_over: list[tuple[Node, str]] = []
         self._layers: dict[Node, Item] = {}
         self._carries = _Carries(trace)
+        self._handed: dict[Value, tuple[Graph, Node, int]] = {}  # Who gives a body an input.
 
     def graph(self, graph: Graph) -> list[Item]:
         items: list[Item] = []
         for node in graph.nodes:
             if not self.trace.is_main(node):
                 continue
-            item = self._opened(node) if node.bodies else self._sum(graph, node)
+            item = self._opened(graph, node) if node.bodies else self._sum(graph, node)
             if item:
                 items.append(item)
                 self._layers[node] = item
@@ -189,7 +194,8 @@ class _Search:
             self.items[graph] = items
         return items
 
-    def _opened(self, node: Node) -> Node | None:
+    def _opened(self, graph: Graph, node: Node) -> Node | None:
+        self._note_givers(graph, node)
         items = [item for body in node.bodies for item in self.graph(body)]
         if node.name == ops.SCAN and node not in self.time:
             return node if items and node.scan.length else None
@@ -197,6 +203,19 @@ class _Search:
         for found in (found for item in items for found in Sums(self.items, ()).within(item)):
             self.passed_over.append((found.line, f"inside {what}, which is not opened"))
         return None
+
+    def _note_givers(self, graph: Graph, node: Node) -> None:
+        """A call's operand, or the last step's carry. One with a partner is read as a sum there."""
+        program = self.program
+        if node.name in ops.CALLS:
+            for value in (value for body in node.bodies for value in body.inputs):
+                self._handed[value] = graph, node, node.ins.index(program.sources[value][0])
+        elif node.name == ops.SCAN:
+            (body,) = node.bodies
+            carry, last = node.scan.operands(body.inputs)[1], node.scan.results(body.outputs)[0]
+            for value, giver in zip(carry, map(program.maker.__getitem__, last), strict=True):
+                if not self._carries.partner(giver):
+                    self._handed[value] = body, giver, 0
 
     def _sum(self, graph: Graph, node: Node) -> Sum | None:
         if not self.program.is_inexact(node.outs[0]):
@@ -206,9 +225,11 @@ class _Search:
             readings = [] if partner is None else [(partner, 0)]
         elif node.name == ops.ADD:
             line, readings = node, [(node.ins[0], 1), (node.ins[1], 0)]
-        elif node.name in (ops.SUB, ops.SCATTER_ADD):
+        elif node.name in (ops.SUB, ops.SCATTER_ADD, ops.SCATTER_SUB):
             line, readings = node, [(node.ins[0], len(node.ins) - 1)]
         else:
+            if reason := self._disguised(graph, node):
+                self.passed_over.append((node, reason))
             return None
         reasons = []
         for shortcut, position in readings:
@@ -306,7 +327,48 @@ class _Search:
                         self.trace, root(self.trace, node.ins[1]), node.ins[0]
                     )
                     return _BACKWARDS if is_backwards else _UNRELATED
+        return _FROM_OUTSIDE if any(self._has_work(graph, node, side) for side in sides) else None
+
+    def _has_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:
+        """Whether that operand alone needs real work, here or before the body that it is in."""
+        alone = set(needed_alone(self.trace, graph, node, position))
+        if any(map(self.program.does_work, alone)):
+            return True
+        read = {node.ins[position], *(value for own in alone for value in own.ins)}
+        read -= {value for i, value in enumerate(node.ins) if i != position}
+        return depth > 0 and any(
+            self._has_work(*self._handed[value], depth - 1)
+            for value in read & self._handed.keys() & self.trace.from_x
+            if not any(map(self.trace.is_main, set(self.program.users[value]) - alone - {node}))
+        )
+
+    def _disguised(self, graph: Graph, node: Node) -> str | None:
+        """Why a node that is no addition is listed, if it may stand for a residual sum."""
+        program = self.program
+        if node.name in ops.UNCOUNTED:
+            pairs = itertools.permutations(enumerate(node.ins), 2)
+            readings = (self._reading(graph, node, i, other, node) for (i, _), (_, other) in pairs)
+            return _IN_KERNEL if any(isinstance(own, Sum) for own in readings) else None
+        if node.name not in (ops.STACK, ops.CONCATENATE):
+            return None
+        axis = ops.joined_axis(node.name, node.params)
+        terms = [i for i, value in enumerate(node.ins) if value in self.trace.from_x]
+        is_stack = program.shape(node.outs[0])[axis] == len(node.ins)
+        if is_stack and len(terms) > 1 and _is_summed(program, node.outs[0], axis):
+            return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
         return None
+
+
+def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:
+    """Whether that axis is summed over, at once or after a few steps such as a weighting."""
+    for user in program.users[value] if depth else ():
+        place = user.ins.index(value)
+        if any(axes[place] == axis for axes in ops.summed_axes(user.name, user.params)):
+            return True
+        onwards = (link.outs[0] for link in program.links(user) if link.ins[place] == axis)
+        if any(_is_summed(program, user.outs[0], own, depth - 1) for own in onwards):
+            return True
+    return False
 
 
 class _Carries:

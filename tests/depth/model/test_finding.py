@@ -186,3 +186,41 @@ def test_an_entry_names_its_weights_where_the_model_has_no_scopes():
 def test_the_layers_on_an_input_that_is_not_in_x_are_listed():
     table = find_residuals(lambda x, text: (x + f(x), text + f(text)), X, jnp.asarray(X))
     assert len(table) == 1 and "an input that is not in x" in str(table)
+
+
+@jax.custom_jvp
+def fused(h, y):
+    return jnp.tanh(h + y)
+
+
+def dropout_before_the_next_step_adds(x):
+    def step(carry, w):
+        h = carry[0] + carry[1] * jax.random.bernoulli(KEY, 0.9, x.shape)
+        return (h, f(h, w)), None
+
+    return sum(lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)[0])
+
+
+fused.defjvps(lambda t, *_: t, lambda t, *_: t)
+DISGUISED = [
+    (lambda x: jnp.stack([x, f(x)]).sum(0), "stacked and then summed"),
+    (lambda x: (jnp.stack([x, f(x)], -1) * W[0, :2]).mean(-1), "stacked and then summed"),
+    (lambda x: fused(x, f(x)), "before the step or the call"),
+    (dropout_before_the_next_step_adds, "before the step or the call"),
+    (lambda x: jax.pure_callback(np.add, jax.typeof(x), x, f(x)), "a kernel takes both"),
+]
+
+
+@pytest.mark.parametrize(("model", "reason"), DISGUISED)
+def test_a_residual_in_another_form_is_listed(model, reason):
+    assert reason in str(find_residuals(model, X))
+
+
+def test_a_join_that_is_no_sum_is_not_listed():
+    model = lambda x: (jnp.stack([x, f(x)]), jnp.concatenate([x, f(x)], -1).sum(-1))  # noqa: E731
+    assert "Passed over" not in str(find_residuals(model, X))
+
+
+def test_a_branch_that_is_subtracted_in_place_is_gated():
+    model = lambda x, g=None: x.at[:, :2].subtract(on(g, 0, f(x)[:, :2]))  # noqa: E731
+    assert_close(gated(model, X, gates=HALF[None], mode="row"), model(X, factors(HALF[None])))

@@ -60,6 +60,17 @@ MASKS = {
     "by cond": lambda x: x + lax.cond(random.bernoulli(KEY), f, jnp.zeros_like, x),
     "by a subset": lambda x: x.at[(i := random.permutation(KEY, 4)[:2])].add(f(x[i])),
     "of the sum": lambda x: jnp.where(random.bernoulli(KEY, 0.8, (4, 1, 1)), x + f(x), x),
+    "heaviside": lambda x: x + f(x) * jnp.heaviside(random.uniform(KEY, (4, 1, 1)) - 0.2, 0),
+    "sign": lambda x: x + f(x) * jnp.maximum(jnp.sign(random.uniform(KEY, (4, 1, 1)) - 0.2), 0),
+    "choice": lambda x: x + f(x) * random.choice(KEY, 2, (4, 1, 1), p=jnp.array([0.2, 0.8])),
+    "behind a cond": lambda x: x + lax.cond(x.sum() < 1e9, drop_path, lambda y: y, f(x)),
+    "behind a where": lambda x: x + jnp.where(x.sum() < 1e9, drop_path(y := f(x)), y),
+    "on a factor": lambda x: x + floored(f(x, W.T)) * f(x),
+    "with padding": lambda x: x + f(x) * (random.bernoulli(KEY, 0.8, (4, 1, 1)) & (x[..., :1] > 0)),
+    "subtracted": lambda x: x + ((y := f(x)) - y * random.bernoulli(KEY, 0.2, (4, 1, 1))),
+    "mapped": lambda x: (
+        x + lax.map(lambda own: f(own[0]) * random.bernoulli(own[1]), (x, random.split(KEY, 4)))
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -67,6 +78,9 @@ MASKS = {
 NOT_MASKS = {
     "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
     "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
+    "sign of noise": lambda x: x + f(x) * jnp.sign(random.normal(KEY, (4, 1, 1))),
+    "switched off": lambda x: x + lax.cond(False, drop_path, lambda y: y, f(x)),
+    "beta noise": lambda x: x + f(x) * random.beta(KEY, 2.0, 2.0, (4, 1, 1)),
     "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
     "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
     "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),

@@ -270,3 +270,12 @@ def test_a_device_with_one_row_drops_it_though_other_devices_keep_theirs(mode):
     assert_close(y[:, 0], X + factors(HALF, 0.5) * f(X))
     assert_close(state["cache"][:, 0], factors(HALF, 0.0) * f(X))
     assert_close(state["mean"], jnp.full(4, f(X).mean()))
+
+
+@pytest.mark.parametrize(("impl", "rows"), [("threefry2x32", "apart"), ("rbg", "mixed")])
+def test_a_key_for_each_example_is_apart_only_if_it_draws_alone(impl, rows):
+    def model(x):
+        h, keys = x
+        return h + f(h) * jax.vmap(lambda key: random.bernoulli(key, 0.5, (4, 4)))(keys)
+
+    assert find_residuals(model, (X, random.split(random.key(0, impl=impl), 4)))[0].rows == rows

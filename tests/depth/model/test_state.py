@@ -187,9 +187,47 @@ def test_a_leaf_from_a_callback_has_the_rows_that_meet_the_stream(mode):
     assert_close(new, jnp.where(HALF[:, None, None], jnp.sin(f(X)), X))
 
 
-def test_a_branch_whose_leaf_shrinks_with_the_batch_but_has_no_rows_is_masked():
+@pytest.mark.parametrize("mode", ["row", "subset"])
+def test_a_cache_that_is_written_by_counting_the_rows_keeps_those_that_are_dropped(mode):
     def model(h, state):
-        y = f(h)[::-1]
-        return h + y, y.ravel().cumsum()
+        y = f(h)
+        return h + y, state.at[jnp.arange(len(h)), 1].set(y[:, 0])
 
-    assert find_residuals(model, X, state=jnp.zeros(X.size))[0].rows == "masked"
+    _, new = jax.jit(lambda x: gated(model, x, state=X, gates=HALF[None], mode=mode, rate=0.5))(X)
+    assert_close(new, jnp.where(HALF[:, None, None], model(X, X)[1], X))
+
+
+@pytest.mark.parametrize("mode", ["row", "subset"])
+@pytest.mark.parametrize("later", [False, True])
+def test_a_leaf_whose_rows_cannot_be_told_is_refused(mode, later):
+    def model(h, state):
+        y = f(h)
+        h = f(h + y)
+        return h, (y * h if later else y)[::-1] @ W
+
+    assert find_residuals(model, X, state=X)[0].rows == "unknown"
+    with pytest.raises(ValueError, match=r"state from .*test_state\.py:\d+.* mode='batch'"):
+        gated(model, X, state=X, mode=mode)
+    assert_close(gated(model, X, state=X, gates=[False])[1], X)
+
+
+@pytest.mark.parametrize("mode", ["row", "subset"])
+def test_the_count_behind_a_mean_for_each_example_stays_with_its_row(mode):
+    def model(h, state):
+        y, (mean, count) = f(h), state
+        return h + y, (mean + (y - mean) / count[:, None, None], count + 1)
+
+    options = {"state": (X, jnp.ones(4)), "gates": HALF[None], "mode": mode, "rate": 0.5}
+    mean, count = jax.jit(lambda x: gated(model, x, **options))(X)[1]
+    assert_close((mean, count), (jnp.where(HALF[:, None, None], f(X), X), 1.0 + HALF))
+
+
+def test_a_mixing_branch_reads_its_own_rows_of_state_that_it_counts():
+    def branch(h, memory):
+        return f(h - h.mean(0)) + memory[jnp.arange(len(h)), :1]
+
+    model = lambda h, state: (h + branch(h, state), state)  # noqa: E731
+    y, _ = jax.jit(lambda x: gated(model, x, state=-X, gates=HALF[None], mode="subset", rate=0.5))(
+        X
+    )
+    assert_close(y, X.at[HALF].add(2 * branch(X[HALF], -X[HALF])))
