@@ -44,6 +44,8 @@ class Sum:
       line: The addition in either case, for messages.
       path: The nodes that lead from the origin to the branch's result, in order.
       alone: The nodes that nothing but this branch needs for the model's result.
+      is_only_added: Whether the origin reaches the branch only by being added to other work. Then
+        it may as well be a conditioning vector, which each layer of a plain network adds.
     """
 
     node: Node
@@ -53,6 +55,7 @@ class Sum:
     line: Node
     path: Sequence[Node]
     alone: frozenset[Node]
+    is_only_added: bool
 
     @property
     def branch(self) -> Value:
@@ -264,7 +267,11 @@ class _Search:
             alone = frozenset(needed_alone(trace, graph, node, position))
             direct = _onwards(origin, [n for n in path if n in alone or not self._bars(n, origin)])
             if self._passes_gradient(origin, direct, branch):
-                return Sum(node, position, shortcut, origin, line, direct, alone)
+                read = _onwards(
+                    origin, [n for n in direct if not self._conditions(graph, n, origin)]
+                )
+                is_only_added = not self._passes_gradient(origin, read, branch)
+                return Sum(node, position, shortcut, origin, line, direct, alone, is_only_added)
             if reason in (None, NO_WORK):
                 reason = _ACROSS if self._passes_gradient(origin, path, branch) else _NO_GRADIENT
         return reason
@@ -300,6 +307,15 @@ class _Search:
         if holds.count(True) != 1:
             return False
         return not between(self.trace, origin, node.ins[holds.index(False)])
+
+    def _conditions(self, graph: Graph, node: Node, origin: Value) -> bool:
+        """Whether it adds the origin to the result of other work, as `h @ w + c` does with `c`."""
+        if earlier := self._layers.get(node):
+            return isinstance(earlier, Sum) and earlier.is_only_added and earlier.origin == origin
+        if not self._bars(node, origin):
+            return False
+        other = [origin in self._origins(value) for value in node.ins].index(False)
+        return any(map(self.program.does_work, needed_alone(self.trace, graph, node, other)))
 
     def _passes_gradient(self, origin: Value, path: Sequence[Node], branch: Value) -> bool:
         """Whether one flows from `branch` back to `origin`, through real work."""

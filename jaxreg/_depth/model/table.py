@@ -29,6 +29,11 @@ _REPEATED = (
     "recurrence or a solver, which must not be dropped. Pass where=lambda found: True for layers, "
     "or where=lambda found: not found.repeats for steps"
 )
+_ONLY_ADDED = (
+    "has the form c + f(g(x) + c). That may be a residual on c, or two layers of a plain network "
+    "that each add a conditioning vector c. Pass where=lambda found: True for a residual, or a "
+    "where= that leaves it out"
+)
 
 
 def find_residuals(
@@ -159,6 +164,9 @@ class Table:
         if where is None and self.is_ambiguous:
             first = next(found for found, _ in model.residuals if found in model.repeated)
             raise ValueError(f"The sums at {first.line.source} {_REPEATED}.\n{self.all}")
+        for found, _ in model.residuals if where is None else ():
+            if found.is_only_added:
+                raise ValueError(f"The sum at {found.line.source} {_ONLY_ADDED}.\n{self.all}")
         groups = self.groups(where, group)
         if set(groups) == {None}:
             raise ValueError(f"where chooses no residual. Choose one.\n{self.all}")
@@ -293,6 +301,8 @@ class Residuals(Sequence[FoundResidual]):
                 gates["Refused", entry.problem][entry.gate] = None
             if entry.repeats and self._table.is_ambiguous:
                 gates["In doubt", f"they {_REPEATED}"][entry.gate] = None
+            if self._table.model.residuals[entry.index][0].is_only_added:
+                gates["In doubt", f"each {_ONLY_ADDED}"][entry.gate] = None
             if reason:
                 what = "Masked" if kind == "masked" else "Refused"
                 gates[f"{what} in row and subset mode", reason][entry.gate] = None

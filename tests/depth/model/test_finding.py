@@ -224,3 +224,17 @@ def test_a_join_that_is_no_sum_is_not_listed():
 def test_a_branch_that_is_subtracted_in_place_is_gated():
     model = lambda x, g=None: x.at[:, :2].subtract(on(g, 0, f(x)[:, :2]))  # noqa: E731
     assert_close(gated(model, X, gates=HALF[None], mode="row"), model(X, factors(HALF[None])))
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_a_conditioning_vector_that_each_layer_adds_is_not_taken_for_a_shortcut(depth):
+    def model(x):
+        h, c = x
+        for w in OTHERS[:depth]:
+            h = jnp.tanh(h @ w + c)
+        return h
+
+    with pytest.raises(ValueError, match=r"test_finding.py:\d+.* residual on c, or two layers"):
+        gated(model, (X, -X))
+    assert "In doubt" in str(find_residuals(model, (X, -X)))
+    assert_close(gated(lambda x: x[0] + f(x[0] + x[1]), (X, -X), gates=[False]), X)
