@@ -230,7 +230,7 @@ def _placed(steps: Sequence[Step]) -> dict[Value, _Placed]:
 def _simplified_by_xla(steps: Sequence[Step], views: _Views) -> set[Value]:
     """The products and quotients that XLA does not compute as written, and so saves from a NaN.
 
-    It selects in place of multiplying by a Boolean, and merges exponentials before they overflow.
+    It selects in place of multiplying by a Boolean, and may merge exponentials that would overflow.
     """
     casts = (step for step in steps if step.primitive is lax.convert_element_type_p)
     masks = {step.outs[0] for step in casts if step.ins[0].aval.dtype == jnp.bool}

@@ -186,9 +186,8 @@ def test_no_nan_arises_where_xla_avoids_one(term):
         return term(x).sum(1)
 
     x = normal(16, 16)
-    got = jax.jit(planned(fn))(x)
-    assert np.isfinite(got).all()
-    assert_close(got, jax.jit(fn)(x))
+    # Only older versions of XLA merge the exponentials.
+    np.testing.assert_allclose(jax.jit(planned(fn))(x), jax.jit(fn)(x), 1e-5, equal_nan=True)
 
 
 def test_a_transformers_branch_takes_few_passes():
