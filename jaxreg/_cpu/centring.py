@@ -6,7 +6,8 @@ An array is *centred* if all that reads it is one of these, and the last is amon
 - the subtraction, from each element, of the mean that this element is a part of.
 
 On the way it may be cast, get a bias for each channel, or have its channels split into groups. A
-mask, a `stop_gradient`, a running mean or any other reader breaks the pattern.
+mask, a `stop_gradient`, a running mean or any other reader breaks the pattern. So does a mean that
+is added back, since that can restore an exact zero.
 """
 
 import math
@@ -18,6 +19,8 @@ from jax import lax
 
 from jaxreg._jax.flat import Step, Value, readers
 from jaxreg._jax.tracing import is_traced
+
+_MOVES = (lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p)
 
 
 class Reading:
@@ -38,7 +41,10 @@ class Reading:
                     forms.append(step.outs[0])
                 elif step.primitive is lax.sub_p and step.ins[0] is form:
                     means.append((form, step.ins[1]))
-                elif not self._is_statistic(step, form, positions):
+                elif _sums(step, positions):
+                    if self._is_added_back(step.outs[0], y.aval.size):
+                        return False
+                elif not self._is_summed_square(step, form, positions):
                     return False
         return bool(means) and all(self._is_mean(*pair, forms, positions) for pair in means)
 
@@ -53,10 +59,20 @@ class Reading:
             return step.outs[0].aval.shape[:kept] == shape[:kept]
         return _is_float_cast(step)
 
-    def _is_statistic(self, step: Step, y: Value, positions: Sequence[int]) -> bool:
-        if _is_square(step, y) and step.outs[0] not in self._outputs:
-            return all(_sums(reader, positions) for reader in self._readers.get(step.outs[0], ()))
-        return _sums(step, positions)
+    def _is_summed_square(self, step: Step, y: Value, positions: Sequence[int]) -> bool:
+        if not _is_square(step, y) or step.outs[0] in self._outputs:
+            return False
+        return all(_sums(reader, positions) for reader in self._readers.get(step.outs[0], ()))
+
+    def _is_added_back(self, total: Value, size: int) -> bool:
+        """Whether a multiple of `total` is a term of a sum with `size` elements."""
+        for step in self._readers.get(total, ()):
+            if step.primitive is lax.add_p and step.outs[0].aval.size == size:
+                return True
+            is_multiple = step.primitive in (*_MOVES, lax.div_p) or _is_float_cast(step)
+            if is_multiple and self._is_added_back(step.outs[0], size):
+                return True
+        return False
 
     def _is_mean(
         self, y: Value, mean: Value, forms: Sequence[Value], positions: Sequence[int]
@@ -68,7 +84,7 @@ class Reading:
         while step and step.primitive is not lax.reduce_sum_p:
             if step.primitive is lax.div_p and _is_number(step.ins[1]):
                 divisor *= np.asarray(step.ins[1].constant).item()
-            elif step.primitive in (lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p):
+            elif step.primitive in _MOVES:
                 moves.insert(0, step)
             elif not _is_float_cast(step):
                 return False
