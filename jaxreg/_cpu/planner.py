@@ -8,7 +8,7 @@ sum. Here a whole forward or backward pass is planned at once, as it is lowered:
 2. Arrays of one shape are seen as rows and columns, which is their *space*. An elementwise step, a
    sum or maximum of each row, a step on such results and a sum of each column are *placed* there.
    A loop can run any number of those together, if none reads a column's sum. Chains that have
-   no sum, such as an activation, are taken out again.
+   one result and no sum, such as an activation, are taken out again.
 3. All other steps go to XLA as soon as their operands are ready. When none is, the placed value
    with the longest way to go is computed, together with all others that read the same arrays.
 
@@ -282,8 +282,9 @@ def _worthwhile(
 ) -> dict[Value, _Placed]:
     """The chains on which a loop beats XLA, whose compiled code wins where no sum is in its way.
 
-    The sum of a result that is `stored` anyway, as for a bias's gradient, is in nobody's way. A
-    chain next to an `unknown` step is left whole, so that it is not cut in three.
+    The sum of a result that is `stored` anyway, as for a bias's gradient, is in nobody's way. But
+    where a chain has two such results, XLA recomputes an activation long before its gradient, and
+    holds it meanwhile. A chain next to an `unknown` step is left whole, and not cut in three.
     """
     sums = (place for place in placed.values() if place.kind == Kind.COLUMN_SUM)
     summed = {place.operands[0].source for place in sums}
@@ -292,7 +293,8 @@ def _worthwhile(
         sources = {operand.source for value in chain for operand in placed[value].operands}
         has_row_sum = any(placed[value].kind == Kind.PER_ROW for value in chain)
         has_column_sum = not summed.isdisjoint(sources - (chain & stored))
-        if (has_row_sum or has_column_sum) and unknown.isdisjoint(chain | sources):
+        pays = has_row_sum or has_column_sum or len(chain & stored) > 1
+        if pays and unknown.isdisjoint(chain | sources):
             kept |= chain
     return {value: place for value, place in placed.items() if value in kept}
 
