@@ -31,7 +31,7 @@ MATMUL, RAGGED_MATMUL, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_
 JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
 CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
-SIGN, SCATTER_SUB = "sign", "scatter-sub"
+SIGN, SCATTER_SUB, TILE = "sign", "scatter-sub", "tile"
 DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
 # A body takes the operands one for one, but for the index of a cond.
@@ -46,7 +46,7 @@ MOVES = {RESHAPE, TRANSPOSE, SQUEEZE, BROADCAST}
 # The result holds the numbers of the operand.
 KEEPS_NUMBERS = RELABELS | CASTS | MOVES
 # Each entry of a result is an entry of the first operand.
-PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", "tile"}
+PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", TILE}
 LOOKUPS = {"dynamic_slice", GATHER}
 COMPARISONS = {LT, LE, GT, GE, EQ, NE, "eq_to", "le_to", "lt_to"}
 ROUNDS = {FLOOR, "ceil", "round"}
@@ -483,7 +483,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_along("axis"), "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
     **_each(_along("axis"), "split", "top_k"),
     **_each(_along("dimension"), CONCATENATE, "sort", IOTA),
-    **_each(_whole_axes, "slice", "dynamic_slice", "tile"),
+    **_each(_whole_axes, "slice", "dynamic_slice", TILE),
     **_each(_in_place(_pooled_axes), *POOLINGS),
     **_each(_scatter, *SCATTERS),
     **_each(_leading(0), BITCAST, "random_bits", "random_split", "random_seed"),

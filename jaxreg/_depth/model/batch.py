@@ -13,7 +13,7 @@ A value that holds none, such as `arange(batch)`, may still meet them along a li
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -116,6 +116,15 @@ class Batch:
 
         It may if some way from the examples to it takes no total, as a running mean does.
         """
+        return self._is_reached(value, self._takes_total)
+
+    def may_have_stray_rows(self, value: Value) -> bool:
+        """The same, if a total that is not provably over the examples may be over another axis."""
+        has_room = any(length % self.rows == 0 for length in self.program.shape(value))
+        return has_room and self._is_reached(value, self._merges_examples)
+
+    def _is_reached(self, value: Value, stops: Callable[[Node], bool]) -> bool:
+        """Whether a leaf with no layout has a way from the examples on which no node `stops`."""
         program, waiting, seen = self.program, [value], set()
         if self.by_example(value):
             return False
@@ -124,11 +133,7 @@ class Batch:
             if value in self.strides:
                 return True
             node = program.maker.get(value)
-            if (
-                value in seen
-                or (node and self._takes_total(node))
-                or program.size(value) < self.rows
-            ):
+            if value in seen or (node and stops(node)) or program.size(value) < self.rows:
                 continue
             seen.add(value)
             around = node.ins if node and node.bodies else ()  # The way leads through the body.
@@ -139,6 +144,15 @@ class Batch:
         if node.name == ops.MATMUL and node not in self.mixing:  # Not one with a weight.
             return self._from_examples.issuperset(node.ins)
         return node.name in ops.TOTALS or node.name in ops.formulas
+
+    def _merges_examples(self, node: Node) -> bool:
+        if node not in self.mixing or not self._takes_total(node):
+            return False
+        if node.name != ops.MATMUL:
+            return True
+        held = {i: own.axis for i, own in enumerate(self.layouts(node.ins)) if own}
+        summed = ops.summed_axes(node.name, node.params)
+        return any(axes[i] == axis for axes in summed for i, axis in held.items())
 
     @functools.cached_property
     def _from_examples(self) -> set[Value]:
@@ -159,7 +173,11 @@ class Batch:
         for user in self.program.users[value]:
             place = user.ins.index(value)
             if user in self.wants:
-                found.add(self.wants[user][place])
+                want, later = self.wants[user][place], None
+                if want is None and (user.name, place) == (ops.GATHER, 0):
+                    later = self.layout(user.outs[0])
+                axis = self._counted(user, later) if later else None
+                found.add(want if axis is None else Layout(axis, 1))
             elif len(user.outs) == 1 and (later := self.wanted(user.outs[0], depth - 1)):
                 links = [link for link in self.program.links(user) if link.outs[0] == later.axis]
                 axis = links[0].ins[place] if links else None

@@ -228,7 +228,7 @@ class _Draws:
 
     def _constant_axes(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
         rank = len(self._program.shape(node.outs[0]))
-        if len(node.ins) == 1 and (node.name in ops.RELABELS or node.name == HAND_ON):
+        if len(node.ins) == 1 and (node.name in ops.RELABELS or node.name in (HAND_ON, ops.TILE)):
             return set(range(rank)) - facts[node.ins[0]].axes
         if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
             return self._constant_after_reshapes(node, facts)

@@ -147,9 +147,32 @@ class Division:
     def stray_state(self, unit: Unit) -> Node | None:
         """Where it makes state in which the entries of a dropped example could not be told."""
         for value, write in self.plan.leaves.writes.items():
-            if not write.sums.isdisjoint(unit.sums) and self.batch.has_stray_rows(value):
+            if not write.sums.isdisjoint(unit.sums) and self._has_stray_rows(value):
                 return self.trace.program.maker[value]
         return None
+
+    def _has_stray_rows(self, value: Value) -> bool:
+        """Where the graph leaves a doubt, a leaf is a total if its shape ignores the batch size."""
+        if self.batch.has_stray_rows(value):
+            return True
+        if not self.batch.may_have_stray_rows(value):
+            return False
+        program, shapes = self.trace.program, self._shapes_on_more_rows
+        reached = program.downstream([value])
+        return any(
+            shapes.get(leaf.path) != program.shape(leaf.new)
+            for leaf in self.trace.leaves
+            if leaf.new in reached and not self.batch.by_example(leaf.new)
+        )
+
+    @functools.cached_property
+    def _shapes_on_more_rows(self) -> Mapping[str, tuple[int, ...]]:
+        """Those of the new state on twice the batch. It has none if the model fails there."""
+        try:
+            trace = Trace.of(self.model.call, *self._inputs_for(2 * self.batch.rows))
+        except Exception:  # Whatever the model raises, nothing is proved.
+            return {}
+        return {leaf.path: trace.program.shape(leaf.new) for leaf in trace.leaves}
 
     def rows(self, unit: Unit) -> tuple[Rows, str]:
         """Its class and the reason for it, as far as they can be told without a number of rows."""
@@ -183,6 +206,11 @@ class Division:
         matched = retracing.match(
             self.trace, self.batch, unit, self._by_label, other.trace, twin, labels, rows
         )
+        if matched and retracing.reads_rows_by_place(self.trace, self.batch, unit, matched):
+            return (
+                "it mixes the examples, and reads an array from outside by the number of each "
+                "row. Put that array in x"
+            )
         if matched and retracing.handed_total(self.trace, unit, matched):
             return "it mixes the examples, and is handed a total over the whole batch from outside"
         return matched or _NOT_BY_ROWS

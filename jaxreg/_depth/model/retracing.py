@@ -8,7 +8,8 @@ to the first trace by how they are computed, and must be whole or gathered rows 
 That is sound only if the branch finds its examples by its own means. An integer from outside that
 reaches a mixing node may be an index into the whole batch, so such a branch is masked instead. So
 is one that is handed a total over the whole batch, such as a count of tokens to divide its own sum
-by, and one whose smaller trace fails or does not fit.
+by, one that picks rows of an outside array by their numbers, and one whose smaller trace fails or
+does not fit.
 """
 
 import collections
@@ -23,6 +24,7 @@ from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,6 +163,24 @@ def match(
             return None
         inputs[value] = own, layout
     return Twin(smaller.program, twin, nodes, inputs)
+
+
+def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> bool:
+    """Whether an array with a row for each example is not gathered, as in `array[:len(h)]`.
+
+    The twin would read its first rows, which belong to other examples.
+    """
+    if any(batch.wanted(value) for value, layout in twin.inputs.values() if layout is None):
+        return True
+    known, (nodes, _) = trace.program.known, own_code(trace, unit)
+    for value in {value for node in nodes for value in node.ins if value in known}:
+        if layout := batch.wanted(value):
+            if is_traced(known[value]) or not trace.program.has_dtype(value, np.generic):
+                return True
+            rows = np.moveaxis(np.asarray(known[value]), layout.axis, 0)
+            if (rows != rows[:1]).any():
+                return True
+    return False
 
 
 def handed_total(trace: Trace, unit: Unit, twin: Twin) -> bool:

@@ -49,6 +49,7 @@ MASKS = {
     "einsum": lambda x: x + jnp.einsum("bnd,b->bnd", f(x), random.bernoulli(KEY, 0.8, (4,)) / 0.8),
     "parallel": lambda x: x + (drop_path(f(x)) + floored(f(x, W.T))),
     "repeated": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (4,)).repeat(16).reshape(x.shape),
+    "tiled": lambda x: x + f(x) * jnp.tile(random.bernoulli(KEY, 0.8, (4, 1, 1)), (1, 4, 4)),
     "set to zero": lambda x: x + f(x).at[random.permutation(KEY, 4)[:1]].set(0),
     "cond on the sum": lambda x: lax.cond(
         random.bernoulli(KEY), lambda y: y, lambda _: x, x + f(x)

@@ -151,6 +151,8 @@ MASKED = {
     "one-hot edges": lambda h, w: jnp.einsum(
         "ab,bnd->and", jax.nn.one_hot(NEIGHBOURS[0][: len(h)], len(h)), f(h, w)
     ),
+    "counted rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[jnp.arange(len(h)), :1],
+    "the first rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[: len(h)],
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
 }
 

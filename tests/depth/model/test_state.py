@@ -211,6 +211,28 @@ def test_a_leaf_whose_rows_cannot_be_told_is_refused(mode, later):
     assert_close(gated(model, X, state=X, gates=[False])[1], X)
 
 
+@pytest.mark.parametrize("decay", [0, 0.9])
+@pytest.mark.parametrize(
+    "entries", [lambda y: y[::-1].sum(-1), lambda y: y[:, 0] @ y[:, 0].T], ids=["sum", "pairs"]
+)
+def test_a_total_over_another_axis_does_not_hide_lost_rows(entries, decay):
+    def model(h, state):
+        y = f(h)
+        return h + y, decay * state + entries(y) if decay else entries(y)
+
+    with pytest.raises(ValueError, match="entries of single examples"):
+        gated(model, X, state=W, mode="row")
+
+
+def test_a_total_over_lost_rows_is_written():
+    def model(h, state):
+        y = f(h)
+        return h + y, state + y[::-1].mean((0, 1))
+
+    new = jax.jit(lambda x: gated(model, x, state=W[0], gates=HALF[None], mode="row")[1])(X)
+    assert_close(new, model(X, W[0])[1])
+
+
 @pytest.mark.parametrize("mode", ["row", "subset"])
 def test_the_count_behind_a_mean_for_each_example_stays_with_its_row(mode):
     def model(h, state):
@@ -222,9 +244,11 @@ def test_the_count_behind_a_mean_for_each_example_stays_with_its_row(mode):
     assert_close((mean, count), (jnp.where(HALF[:, None, None], f(X), X), 1.0 + HALF))
 
 
-def test_a_mixing_branch_reads_its_own_rows_of_state_that_it_counts():
+@pytest.mark.parametrize("by_content", [False, True])
+def test_a_mixing_branch_reads_its_own_rows_of_state_that_it_counts(by_content):
     def branch(h, memory):
-        return f(h - h.mean(0)) + memory[jnp.arange(len(h)), :1]
+        place = h[:, 0].argmax(-1) if by_content else 0
+        return f(h - h.mean(0)) + memory[jnp.arange(len(h)), place][:, None]
 
     model = lambda h, state: (h + branch(h, state), state)  # noqa: E731
     y, _ = jax.jit(lambda x: gated(model, x, state=-X, gates=HALF[None], mode="subset", rate=0.5))(
