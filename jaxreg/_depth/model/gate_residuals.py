@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Scaling, Schedule, StackMode
 from jaxreg._core.types import BranchState, Fn, Key, PyTree, Stream, WithState
+from jaxreg._cpu import call_rewritten
 from jaxreg._depth.gate import streams
 from jaxreg._depth.gate.options import GateOptions, GatesLike
 from jaxreg._depth.gate.rates import RatesLike
@@ -143,7 +144,13 @@ class ModelGates:
         drawn = drawing.draw(self.key, x, rates, self.gates, division, self.options)
         gates = drawing.for_each_sum(drawn, division.gates)
         runner = Runner(division, self.options, drawing.few_sizes(gates, division.plan))
-        y, after = model.trace.tree.unflatten(runner(jax.tree.leaves((x, state)), gates))
+        inputs = jax.tree.leaves((x, state))
+        # On a CPU, the stem and the blocks that have no gate get the kernels too.
+        results = call_rewritten(lambda: runner(inputs, gates))
+        # A leaf that is only handed through stays the same object, so Flax sees no change in it.
+        given = dict(zip(model.trace.graph.inputs, inputs, strict=True))
+        outputs = map(given.get, model.trace.graph.outputs, results)
+        y, after = model.trace.tree.unflatten(outputs)
         if self.return_gates:
             y = y, jnp.ones(count, bool) if drawn.kept is None else jnp.asarray(drawn.kept)
         return y, after
