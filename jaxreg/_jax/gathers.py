@@ -24,17 +24,20 @@ take_p = core.Primitive("jaxreg_take_rows")
 _twin_p = core.Primitive("jaxreg_with_tangent_of")
 
 
-def take_rows(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
+def take_rows(
+    x: jax.Array, index: jax.Array, inverse: jax.Array, *, of_layers: bool = False
+) -> jax.Array:
     """`x[index]`, with zeros where the index is past the end.
 
-    `inverse[i]` is the position of `i` in `index`, or past the end if row `i` is not taken.
+    `inverse[i]` is the position of `i` in `index`, or past the end if row `i` is not taken. A
+    gather `of_layers` gets no kernel, whose result would be one more copy of the weights.
     """
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return _gather(x, index, inverse)
-    return take_p.bind(varying_alike(x, index)[0], index, inverse)
+    return take_p.bind(varying_alike(x, index)[0], index, inverse, of_layers=of_layers)
 
 
-def _gather(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
+def _gather(x: jax.Array, index: jax.Array, inverse: jax.Array, **_: bool) -> jax.Array:
     rows = x.at[index].get(mode="clip", wrap_negative_indices=False)
     if len(index) <= len(x):
         return rows
@@ -42,24 +45,28 @@ def _gather(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
     return jnp.where(inside, rows, jnp.zeros_like(rows))
 
 
-def _cpu_gather(x: jax.Array, index: jax.Array, inverse: jax.Array) -> jax.Array:
+def _cpu_gather(x: jax.Array, index: jax.Array, inverse: jax.Array, **_: bool) -> jax.Array:
     # Fused into a gather, the work that produces x would run without vector instructions.
     return _gather(lax.optimization_barrier(x), index, inverse)
 
 
-def _transpose(cotangent: Any, x: Any, index: jax.Array, inverse: jax.Array) -> Any:
+def _transpose(cotangent: Any, x: Any, index: jax.Array, inverse: jax.Array, **params: bool) -> Any:
     if isinstance(cotangent, ad.Zero):
         return None, None, None
-    return take_p.bind(cotangent, inverse, index), None, None
+    return take_p.bind(cotangent, inverse, index, **params), None, None
 
 
-def _batch(args: Any, axes: Any) -> tuple[jax.Array, int]:
+def _batch(args: Any, axes: Any, **_: bool) -> tuple[jax.Array, int]:
     return jax.vmap(_gather, in_axes=tuple(axes))(*args), 0
 
 
 backend.define(take_p, _gather, _cpu_gather)
-take_p.def_abstract_eval(lambda x, index, inverse: x.update(shape=(*index.shape, *x.shape[1:])))
-ad.defjvp(take_p, lambda tangent, x, *indices: take_p.bind(tangent, *indices), None, None)
+take_p.def_abstract_eval(
+    lambda x, index, inverse, **_: x.update(shape=(*index.shape, *x.shape[1:]))
+)
+ad.defjvp(
+    take_p, lambda tangent, x, *rest, **params: take_p.bind(tangent, *rest, **params), None, None
+)
 ad.primitive_transposes[take_p] = _transpose
 batching.primitive_batchers[take_p] = _batch
 

@@ -61,6 +61,7 @@ POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_w
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.
 TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", "argmax", "argmin", MATMUL}
+TOTALS |= {"psum", "psum_invariant", "pmax", "pmin"}  # Under vmap, these reduce an axis.
 # These combine the same entry of several devices, which may hold other examples there.
 COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
 # Real work, of a size that the equation does not show.

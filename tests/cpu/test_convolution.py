@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxreg
-from jaxreg._cpu import call_rewritten, convolution
+from jaxreg._cpu import call_rewritten
+from jaxreg._cpu.centring import Reading
 from jaxreg.analysis import skip_report
 from tests.helpers import (
     assert_close,
@@ -39,7 +40,7 @@ def in_branch(x, w, strides=(1, 1), padding="SAME", layout=("NHWC", "HWIO", "NHW
 
 def tiled(x, w, *args, **options):
     """As if a norm were its only reader."""
-    with mock.patch.object(convolution, "_is_normalised", lambda *_: True):
+    with mock.patch.object(Reading, "is_centred", lambda *_: True):
         return in_branch(x, w, *args, **options)
 
 

@@ -34,7 +34,8 @@ ALL_KERNELS = {"conv", "conv_weight_grad", "norm", "norm_grad", "dropout"}
 def branch(x, kernel, matrix, scale):
     x = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
     x = jax.nn.relu(jaxreg.group_norm(x, scale, scale, num_groups=2))
-    return jaxreg.layer_norm(jaxreg.dropout(KEY, x, rate=0.2, deterministic=False) @ matrix, scale)
+    x = jaxreg.dropout(KEY, x, rate=0.2, deterministic=False, axis_name=())
+    return jaxreg.layer_norm(x @ matrix, scale)
 
 
 def gated(weights, x):

@@ -11,7 +11,7 @@ stays if any of its branches is dropped.
 """
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value
@@ -63,14 +63,20 @@ def follow_leaves(
     leaves = Leaves(sources)
     staying = {leaf.new for leaf in trace.leaves if sources[leaf.new]}
     moving = {leaf.new for leaf in trace.leaves} - staying
+    copies = [set(_copies(trace, leaf)) for leaf in staying]
+    stored = set().union(*copies)
+    others = moving | trace.main.intersection(trace.graph.outputs)
     for leaf in trace.leaves if staying else ():
-        served: Collection[Value] = ()
+        served: set[Value] = set()
         if leaf.new in moving:
-            if leaf.old is None or leaf.old in trace.main:
+            if leaf.old is None or not program.users[leaf.old]:
                 continue
-            served = program.downstream([leaf.old])
-            if staying.isdisjoint(served) or any(v in served for v in moving - {leaf.new}):
+            # The result may read it by way of those leaves, as it reads a running mean.
+            served = program.downstream([leaf.old], stop=stored)
+            if stored.isdisjoint(served) or not served.isdisjoint(others - {leaf.new}):
                 continue
+            served.update(*(own for own in copies if not own.isdisjoint(served)))
+            served.update(program.upstream([leaf.new]) - trace.main)
         if leaf.old is not None and program.shape(leaf.old) != program.shape(leaf.new):
             raise ValueError(
                 f"The branch at {program.maker[leaf.new].source} changes the shape of state "
@@ -80,6 +86,15 @@ def follow_leaves(
             )
         _Splitter(trace, sums, together, leaves, served).split(trace.graph, leaf.new, leaf.old)
     return leaves
+
+
+def _copies(trace: Trace, value: Value) -> Iterator[Value]:
+    """The value, and those from which it is only handed on, out of a scan too."""
+    program = trace.program
+    while program.holder(value) is not None or program.made_by(value, ops.SCAN):
+        yield value
+        (value,) = program.sources[value]
+    yield value
 
 
 def _add_sources(

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.batch import Batch, Layout
-from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -65,7 +65,10 @@ def handed_indices(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
     for node in nodes:
         indices = [v for v in node.ins if v in outside and program.has_dtype(v, np.integer)]
         if node in batch.mixing or not mixed.isdisjoint(node.ins):
-            if indices or not one_hot.isdisjoint(node.ins):
+            is_arithmetic = node.name in {HAND_ON, *ops.ELEMENTWISE} - ops.COMPARISONS
+            if indices and is_arithmetic and not any(map(program.shape, indices)):
+                outside.update(node.outs)  # Such as a count. It is no index yet.
+            elif indices or not one_hot.isdisjoint(node.ins):
                 return node
             mixed.update(value for value in node.outs if value not in batch.strides)
         elif program.does_work(node) or node.name in ops.RANKINGS:

@@ -63,9 +63,10 @@ class Trace:
         graph = program.graph
         count, results = len(jax.tree.leaves(x)), len(jax.tree.leaves(y))
         olds = dict(zip(by_path(state), graph.inputs[count:], strict=True))
-        leaves = []
+        leaves, inputs = [], set(graph.inputs)
         for i, path in enumerate(by_path(after), results):
-            if maker := program.maker.get(graph.outputs[i]):
+            if graph.nodes and graph.outputs[i] not in inputs:
+                maker = program.maker.get(graph.outputs[i], graph.nodes[0])  # A constant has none.
                 graph.outputs[i] = program.handed_on(graph, graph.outputs[i], maker.eqn, Place())
                 leaves.append(Leaf(path, graph.outputs[i], olds.get(path)))
         from_x = frozenset(program.downstream(graph.inputs[:count]))

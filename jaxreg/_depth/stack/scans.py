@@ -120,14 +120,15 @@ class Slots:
         """The entry of each slot's layer."""
         if not len(self.layers):
             return jnp.asarray(leaf[:0])
-        return take_rows(jnp.asarray(leaf), jnp.asarray(self.layers), jnp.asarray(self._slot))
+        layers, slots = jnp.asarray(self.layers), jnp.asarray(self._slot)
+        return take_rows(jnp.asarray(leaf), layers, slots, of_layers=True)
 
     def spread(self, new: jax.Array, old: jax.Array | None = None) -> jax.Array:
         """Each kept layer's entry of `new`, which has one for each slot. Elsewhere `old`, or 0."""
         old = jnp.zeros((len(self._kept), *new.shape[1:]), new.dtype) if old is None else old
         if not len(new):
             return old
-        taken = take_rows(new, jnp.asarray(self._slot), jnp.asarray(self.layers))
+        taken = take_rows(new, jnp.asarray(self._slot), jnp.asarray(self.layers), of_layers=True)
         return where_kept(self._kept, taken, old)
 
 

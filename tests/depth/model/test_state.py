@@ -255,3 +255,35 @@ def test_a_mixing_branch_reads_its_own_rows_of_state_that_it_counts(by_content):
         X
     )
     assert_close(y, X.at[HALF].add(2 * branch(X[HALF], -X[HALF])))
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_a_flag_that_reaches_the_result_only_through_a_running_mean_stays_with_it(scanned):
+    """As in Equinox's BatchNorm, whose first batch replaces the running mean."""
+
+    def layer(h, own):
+        w, (mean, is_first) = own
+        y = f(h, w)
+        mean = jnp.where(is_first, y.mean(), 0.9 * mean + 0.1 * y.mean())
+        return h + (y - mean), (mean, jnp.array(False))
+
+    def model(h, state):
+        if scanned:
+            return lax.scan(layer, h, (WEIGHTS, state))
+        return layer(h, (W, state))
+
+    shape, gates = ((3,), GATES) if scanned else ((), np.array([False]))
+    run = functools.partial(gated, model, X, state=(jnp.zeros(shape), jnp.ones(shape, bool)))
+    mean, is_first = jax.jit(lambda gates: run(gates=gates)[1])(gates)
+    assert (is_first == ~gates).all() and ((mean == 0) == ~gates).all()
+
+
+def test_a_mean_over_a_named_vmap_is_a_total():
+    def model(x, state):
+        def one(h):
+            mean = lax.pmean(f(h), "batch")
+            return h + (f(h) - mean), mean
+
+        return jax.vmap(one, out_axes=(0, None), axis_name="batch")(x)
+
+    assert [found.rows for found in find_residuals(model, X, state=W)] == ["mixed"]
