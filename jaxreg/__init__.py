@@ -32,7 +32,7 @@ from jaxreg._regularisers.dropout import dropout
 from jaxreg._regularisers.mixing import cutmix, mixup
 from jaxreg._regularisers.structured import drop_block, drop_tokens
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AxisName",
