@@ -54,8 +54,10 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
     inputs, everything = program.graph.inputs, frozenset(range(len(program.types)))
     trace = Trace(program, inputs, frozenset(program.downstream(inputs)), everything)
     masked = own_masks(trace, find_sums(trace, ()), lambda _: 0)
+    # A weight plus its update has that form too, but by way of the backward pass.
+    forward = (found for found in masked if not any("transpose(" in n.path for n in found.path))
     # The engine's own masks are gates already, and `skip_report` has other advice for them.
-    lines = (found.line for found in masked if not read_marks(found.line.path))
+    lines = (found.line for found in forward if not read_marks(found.line.path))
     return list(dict.fromkeys(line.source for line in lines))
 
 
