@@ -84,6 +84,10 @@ def kept_steps(trace: Trace, scan: Node, plan: Plan, is_one_group: bool) -> Kept
         return Obstacle.CARRY
     if any(behind(i) & changing for i in afterwards) or not all(map(is_cheap, free + afterwards)):
         return Obstacle.NEEDED
+    # Afterwards the sum is made from the carry, which must then hold all of its digits.
+    is_rounded = program.types[unit.outs[0]].dtype != program.types[carry[streams[0]]].dtype
+    if is_rounded and any(unit.outs[0] in behind(i) for i in afterwards):
+        return Obstacle.NEEDED
     return KeptSteps(unit, streams[0], written, free, afterwards)
 
 

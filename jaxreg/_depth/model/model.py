@@ -27,7 +27,7 @@ from jaxreg._depth.model.owners import Plan, Unit, divide
 from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Twin
-from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums
+from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums, root
 from jaxreg._depth.model.tracing import Call, Trace
 from jaxreg._jax.marks import read_marks
 
@@ -71,7 +71,19 @@ class Model:
                 f"its branch already has a random mask for each example, at "
                 f"{self._masks[found].source}. Set the model's own stochastic depth rate to 0"
             )
+        if self._additions[self._terms(found)] > 1:
+            return (
+                "its branch is added to the same shortcut twice, and two gates on it would "
+                "disagree. Compute that sum once, and use it in both places"
+            )
         return ""
+
+    def _terms(self, found: Sum) -> tuple[Value, Value]:
+        return found.origin, root(self.trace, found.branch)
+
+    @functools.cached_property
+    def _additions(self) -> Mapping[tuple[Value, Value], int]:
+        return collections.Counter(map(self._terms, {found for found, _ in self.residuals}))
 
     @functools.cached_property
     def _masks(self) -> Mapping[Sum, Node]:

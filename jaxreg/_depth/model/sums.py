@@ -346,7 +346,7 @@ class _Search:
         return _FROM_OUTSIDE if any(self._has_work(graph, node, side) for side in sides) else None
 
     def _has_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:
-        """Whether that operand alone needs real work, here or before the body that it is in."""
+        """Whether that operand alone needs real work, or is handed some from before its body."""
         alone = set(needed_alone(self.trace, graph, node, position))
         if any(map(self.program.does_work, alone)):
             return True
@@ -355,7 +355,6 @@ class _Search:
         return depth > 0 and any(
             self._has_work(*self._handed[value], depth - 1)
             for value in read & self._handed.keys() & self.trace.from_x
-            if not any(map(self.trace.is_main, set(self.program.users[value]) - alone - {node}))
         )
 
     def _disguised(self, graph: Graph, node: Node) -> str | None:

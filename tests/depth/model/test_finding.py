@@ -238,3 +238,38 @@ def test_a_conditioning_vector_that_each_layer_adds_is_not_taken_for_a_shortcut(
         gated(model, (X, -X))
     assert "In doubt" in str(find_residuals(model, (X, -X)))
     assert_close(gated(lambda x: x[0] + f(x[0] + x[1]), (X, -X), gates=[False]), X)
+
+
+def handing_on(stacked):
+    def model(x):
+        def step(carry, w):
+            h = carry[0] + carry[1]
+            branch = f(h, w)
+            return (h, branch), stacked(h, branch, carry[1])
+
+        (h, last), ys = lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)
+        return h + last, ys
+
+    return model
+
+
+def test_a_branch_that_is_added_twice_does_not_get_two_gates():
+    with pytest.raises(ValueError, match="added to the same shortcut twice"):
+        gated(handing_on(lambda h, branch, before: h + branch), X)
+
+
+def test_a_branch_that_is_handed_on_and_also_read_is_listed():
+    table = find_residuals(handing_on(lambda h, branch, before: before), X)
+    assert not table and "computed before the step" in str(table)
+
+
+def test_a_stacked_sum_keeps_the_digits_that_the_carry_loses():
+    def model(x):
+        def step(h, w):
+            total = h + f(h, w)
+            return total.astype(h.dtype), total
+
+        return lax.scan(step, x.astype(jnp.bfloat16), OTHERS)[1]
+
+    got = jax.jit(lambda x: gated(model, x, gates=[True] * 3, scaling="none"))(X)
+    assert_close(got[0], jax.jit(model)(X)[0])
