@@ -42,7 +42,13 @@ class Frame(dict[Any, Any]):
     def __missing__(self, key: Hashable) -> jax.Array:
         if self._slices is None:
             self._slices = self._read()
-        return self._slices[key] if key in self._slices else self._outer[key]
+        if key in self._slices:
+            return self._slices[key]
+        # An outer frame must not read its slices now, since they would belong to this one's trace.
+        outer = self._outer
+        while isinstance(outer, Frame) and outer._read is self._read and key not in outer:
+            outer = outer._outer
+        return outer[key]
 
     def inner(self) -> "Frame":
         return Frame(self, self._read)

@@ -268,3 +268,18 @@ def test_a_group_that_spans_two_scans_is_drawn_once_at_its_own_rate():
     options = {"mode": "fixed-depth", "group": lambda found: found.steps, "return_gates": True}
     _, kept = jax.jit(lambda x: gated(model, x, rate=[0.0, 1.0], **options))(X)
     assert kept.tolist() == [True, False]
+
+
+def test_the_trunk_reads_its_weights_after_a_branch_has_read_a_shared_one():
+    def model(h, weights, g=ONES):
+        def step(h, own):
+            h = h + own[1] * f(f(h), own[0][0])
+            return h @ own[0][1], None
+
+        return lax.scan(step, h, (weights, g))[0]
+
+    rates = np.array([0, 0.25, 0.5, 0.75])
+    run = functools.partial(gated, model, mode="subset", rate=rates, return_gates=True)
+    y, gates = jax.jit(run)(X, WEIGHTS)
+    scales = np.float32(gates / (1 - rates[:, None]))[..., None, None]
+    assert_close(y, model(X, WEIGHTS, scales), 1e-4)
