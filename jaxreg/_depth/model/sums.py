@@ -351,10 +351,12 @@ class _Search:
         if any(map(self.program.does_work, alone)):
             return True
         read = {node.ins[position], *(value for own in alone for value in own.ins)}
-        read -= {value for i, value in enumerate(node.ins) if i != position}
+        others = {value for i, value in enumerate(node.ins) if i != position}
         return depth > 0 and any(
             self._has_work(*self._handed[value], depth - 1)
-            for value in read & self._handed.keys() & self.trace.from_x
+            for value in (read - others) & self._handed.keys() & self.trace.from_x
+            # What both sides come from is neither's own, as in a softmax's `s - max(s)`.
+            if not any(between(self.trace, value, other) for other in others)
         )
 
     def _disguised(self, graph: Graph, node: Node) -> str | None:
