@@ -4,16 +4,21 @@ A branch encloses a sum that it alone needs, on a stream that starts inside the 
 levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
 and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
 a block. Then both stay, and the caller must choose.
+
+A branch may also share what such a sum gives, as attention shares its rotated keys. No gate of the
+branch's can skip that sum, but sharing it does not make it a layer either. So it gets no gate if
+its stream starts and ends on the way to the branch's result, and it has less of the work.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.sums import Item, Sum, Sums
+from jaxreg._depth.model.sums import Item, Sum, Sums, between
 from jaxreg._depth.model.tracing import Trace
 
 _OUTER = "a long skip, whose inner residuals have most of its work"
 _INNER = "inside a larger branch, which has most of the work"
+_SHARED = "part of a value that a larger branch computes and shares, such as its keys"
 
 
 def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
@@ -26,22 +31,32 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
             return trace.program.flops(item.alone)
         return item.scan.length * sum(map(work, chosen[item.bodies[0]]))
 
+    def sums_of(items: Sequence[Item]) -> list[Sum]:
+        return [found for item in items for found in result.within(item)]
+
     # A body comes before the graph around it, and an inner sum before the outer one.
     for graph, items in sums.items.items():
         totals = {item.total: item for item in items if isinstance(item, Sum)}
+        starts = {item: _starts(item, totals) for item in items}
         standing: list[Item] = []
         for outer in items:
             if isinstance(outer, Node):
                 standing.append(outer)
                 continue
             needed = [item for item in standing if _node(item) in outer.alone]
-            reached = {outer.origin, *(value for node in outer.path for value in node.outs)}
-            inner = [item for item in needed if not reached.isdisjoint(_starts(item, totals))]
-            inner_sums = [found for item in inner for found in result.within(item)]
-            if not inner or work(outer) - sum(map(work, needed)) > sum(map(work, inner)):
-                standing = [*(item for item in standing if item not in inner), outer]
-                passed_over += [(found.line, _INNER) for found in inner_sums]
-            elif all(found in repeated for found in inner_sums):
+            inside = {value for node in outer.path for value in node.outs}
+            inner = [item for item in needed if {outer.origin, *inside} & starts[item]]
+            own_work = work(outer) - sum(map(work, needed))
+            if not inner or own_work > sum(map(work, inner)):
+                standing = [item for item in standing if item not in inner]
+                passed_over += [(found.line, _INNER) for found in sums_of(inner)]
+                begun_inside = [item for item in standing if inside & starts[item]]
+                shared = _ending_in(trace, outer, begun_inside, items)
+                if own_work > sum(map(work, shared)):
+                    standing = [item for item in standing if item not in shared]
+                    passed_over += [(found.line, _SHARED) for found in sums_of(shared)]
+                standing.append(outer)
+            elif all(found in repeated for found in sums_of(inner)):
                 standing.append(outer)
             else:
                 passed_over.append((outer.line, _OUTER))
@@ -49,14 +64,41 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
     return Sums(chosen, passed_over)
 
 
+def _ending_in(
+    trace: Trace, outer: Sum, begun: Sequence[Item], items: Sequence[Item]
+) -> list[Item]:
+    """Those of `begun` that lead to the branch of `outer`, and to the stream of no other layer."""
+    if not begun:
+        return []
+    on_the_way = set(between(trace, outer.origin, outer.branch))
+    others = [item for item in items if _node(item) not in on_the_way]
+    streams = {value for item in others for value in _starts(item, {})}
+    return [
+        item
+        for item in begun
+        if _node(item) in on_the_way and streams.isdisjoint(_carried_to(trace, _node(item), outer))
+    ]
+
+
+def _carried_to(trace: Trace, node: Node, outer: Sum) -> set[Value]:
+    """What is made from the node's results with no real work, such as a norm of them."""
+    program, made, waiting = trace.program, set(node.outs), list(node.outs)
+    while waiting:
+        for user in program.users[waiting.pop()]:
+            if user is not outer.node and not program.does_work(user):
+                waiting += set(user.outs) - made
+                made.update(user.outs)
+    return made
+
+
 def _node(item: Item) -> Node:
     return item.node if isinstance(item, Sum) else item
 
 
-def _starts(item: Item, totals: dict[Value, Sum]) -> list[Value]:
+def _starts(item: Item, totals: dict[Value, Sum]) -> set[Value]:
     """Where the stream begins that the item adds to."""
     if isinstance(item, Node):
-        return item.scan.operands(item.ins)[1]
+        return set(item.scan.operands(item.ins)[1])
     while item.origin in totals:
         item = totals[item.origin]
-    return [item.origin]
+    return {item.origin}

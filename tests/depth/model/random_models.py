@@ -196,6 +196,13 @@ def lends_keys(h, s):
     return borrows_keys(h, s)
 
 
+def lends_rotated_keys(h, s):
+    """The rotation has the form of a residual."""
+    keys = h @ s.w["b"]
+    s.carry["keys"] = 0.8 * keys + 0.6 * (keys @ s.w["c"][:, :1]) @ s.w["d"][:1], h @ s.w["c"]
+    return attend(h @ s.w["a"], s.carry["keys"][0], h) @ s.w["d"]
+
+
 def borrows_keys(h, s):
     return attend(h @ s.w["a"], *s.carry["keys"]) @ s.w["d"]
 
@@ -228,6 +235,7 @@ class Part(NamedTuple):
     fn: Callable
     odds: float = 1  # How often it is drawn, against the others.
     mixes: bool = False
+    reads_positions: bool = False
     needs: tuple[str, ...] = ()  # What the model makes only if some part needs it.
 
 
@@ -249,15 +257,16 @@ PARTS = {
         Part(conditioned_by_closure, odds=0.3),
         Part(with_adapter),
         Part(with_short_convolution),
-        Part(own_token),
-        Part(flat_neighbours),
-        Part(table_by_parity),
-        Part(table_by_length),
-        Part(edges_between_examples),
+        Part(own_token, reads_positions=True),
+        Part(flat_neighbours, reads_positions=True),
+        Part(table_by_parity, reads_positions=True),
+        Part(table_by_length, reads_positions=True),
+        Part(edges_between_examples, reads_positions=True),
         Part(batch_norm, odds=2, mixes=True, needs=("mean", "count")),
         Part(summed_examples, mixes=True),
         Part(experts, odds=2, mixes=True),
         Part(lends_keys, needs=("keys",)),
+        Part(lends_rotated_keys, needs=("keys",)),
         Part(borrows_keys, needs=("keys",)),
         Part(value_residual, needs=("keys",)),
         Part(returns_loss),
@@ -403,6 +412,10 @@ class Model:
     @property
     def mixes(self):
         return any(PARTS[name].mixes for name in self.parts)
+
+    @property
+    def reads_positions(self):
+        return any(PARTS[name].reads_positions for name in self.parts)
 
     def needs(self, what):
         return any(what in PARTS[name].needs for name in self.parts)

@@ -211,6 +211,56 @@ DISGUISED = [
 ]
 
 
+def test_a_softmax_with_a_custom_derivative_is_not_listed():
+    centred = jax.custom_jvp(lambda scores: scores - scores.max(-1, keepdims=True))
+    centred.defjvps(lambda t, *_: t)
+    table = find_residuals(lambda x: x + f(centred(x @ W)), X)
+    assert len(table) == 1 and "Passed over" not in str(table)
+
+
+def rotated(keys):
+    return keys * jnp.cos(DT) + (keys @ OTHERS[0]) * jnp.sin(DT)
+
+
+def adapted(keys):
+    return keys + keys @ OTHERS[0, :, :1] @ OTHERS[1, :1]
+
+
+@pytest.mark.parametrize("edit", [rotated, adapted, lambda keys: rotated(adapted(keys))])
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_returning_the_keys_gives_no_gate_to_a_sum_inside_them(edit, is_scanned):
+    def layer(h, w, g=None):
+        keys = edit(h @ w)
+        return h + on(g, 0, jax.nn.softmax(h @ w.T @ keys.mT) @ h @ w), keys
+
+    def model(x, g=None):
+        if is_scanned and g is None:
+            return lax.scan(layer, x, OTHERS)
+        caches = []
+        for i, w in enumerate(OTHERS):
+            x, keys = layer(x, w, None if g is None else g[i:])
+            caches.append(keys)
+        return x, jnp.stack(caches)
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and "computes and shares" in str(table)
+    gates = np.array([HALF, ~HALF, HALF])
+    got = jax.jit(lambda x: gated(model, x, gates=gates, rate=0.5, mode="subset"))(X)
+    assert_close(got, model(X, factors(gates, 0.5)))
+
+
+@pytest.mark.parametrize("after", [lambda a: a, jax.nn.standardize], ids=["pre-norm", "post-norm"])
+def test_a_second_stream_that_starts_from_the_first_keeps_its_gates(after):
+    def model(x):
+        side = x @ W
+        for w in OTHERS[:2]:
+            side = after(side + f(side, w))
+            x = x + f(f(x, w.T) * side, -w)
+        return x
+
+    assert len(find_residuals(model, X)) == 4
+
+
 @pytest.mark.parametrize(("model", "reason"), DISGUISED)
 def test_a_residual_in_another_form_is_listed(model, reason):
     assert reason in str(find_residuals(model, X))

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreg
 from jaxreg.analysis import find_residuals, skip_report
-from tests.depth.model.common import W, X, f, gated, work
+from tests.depth.model.common import HALF, W, X, f, factors, gated, on, work
 from tests.helpers import KEY, assert_close, needs_four_devices, normal
 
 DEPTH = 4
@@ -283,3 +283,13 @@ def test_the_trunk_reads_its_weights_after_a_branch_has_read_a_shared_one():
     y, gates = jax.jit(run)(X, WEIGHTS)
     scales = np.float32(gates / (1 - rates[:, None]))[..., None, None]
     assert_close(y, model(X, WEIGHTS, scales), 1e-4)
+
+
+def test_a_group_is_masked_whole_if_one_of_its_branches_must_be():
+    def model(x, neighbours, g=None):
+        x = x + on(g, 0, f(x[neighbours]))
+        return x + on(g, 0, f(x - x.mean(0), W.T))
+
+    args = X, jnp.array([1, 2, 3, 0])
+    got = gated(model, *args, gates=HALF[None], rate=0.5, mode="subset", group=2)
+    assert_close(got, model(*args, factors(HALF[None], 0.5)))

@@ -114,7 +114,9 @@ class Trial:
 
     def check(self, call):
         rng = np.random.default_rng(self.seed)
-        if self.gated.sum() % call.group:
+        # Indices from outside make a whole group masked, which the twin cannot foresee.
+        is_unclear = call.mode == "subset" and self.model.mixes and self.model.reads_positions
+        if self.gated.sum() % call.group or is_unclear:
             call = call._replace(group=1)
         # Every batch is a multiple of 4, so that a subset keeps exactly its share of the rows.
         rates = rng.choice([0, 0.25, 0.25, 0.5, 0.75], self.gated.sum() // call.group)
