@@ -7,7 +7,7 @@ An array is *centred* if all that reads it is one of these, and the last is amon
 
 On the way it may be cast, get a bias for each channel, or have its channels split into groups. A
 mask, a `stop_gradient`, a running mean or any other reader breaks the pattern. So does a mean that
-is added back, since that can restore an exact zero.
+reaches the elements in any other way than through its square, since that can restore an exact zero.
 """
 
 import math
@@ -32,7 +32,7 @@ class Reading:
 
     def is_centred(self, y: Value, positions: Sequence[int]) -> bool:
         """`positions` are the axes that each mean must cover."""
-        forms, means = [y], []
+        forms, totals, subtractions = [y], [], []
         for form in forms:  # It grows as it is read.
             if form in self._outputs:
                 return False
@@ -40,13 +40,16 @@ class Reading:
                 if self._is_another_form(step, form, positions):
                     forms.append(step.outs[0])
                 elif step.primitive is lax.sub_p and step.ins[0] is form:
-                    means.append((form, step.ins[1]))
+                    subtractions.append(step)
                 elif _sums(step, positions):
-                    if self._is_added_back(step.outs[0], y.aval.size):
-                        return False
+                    totals.append(step.outs[0])
                 elif not self._is_summed_square(step, form, positions):
                     return False
-        return bool(means) and all(self._is_mean(*pair, forms, positions) for pair in means)
+        if not subtractions or self._is_put_back(totals, subtractions, y.aval.size):
+            return False
+        return all(
+            self._is_mean(step.ins[0], step.ins[1], forms, positions) for step in subtractions
+        )
 
     def _is_another_form(self, step: Step, y: Value, positions: Sequence[int]) -> bool:
         shape = y.aval.shape
@@ -64,14 +67,21 @@ class Reading:
             return False
         return all(_sums(reader, positions) for reader in self._readers.get(step.outs[0], ()))
 
-    def _is_added_back(self, total: Value, size: int) -> bool:
-        """Whether a multiple of `total` is a term of a sum with `size` elements."""
-        for step in self._readers.get(total, ()):
-            if step.primitive is lax.add_p and step.outs[0].aval.size == size:
-                return True
-            is_multiple = step.primitive in (*_MOVES, lax.div_p) or _is_float_cast(step)
-            if is_multiple and self._is_added_back(step.outs[0], size):
-                return True
+    def _is_put_back(
+        self, totals: Sequence[Value], subtractions: Sequence[Step], size: int
+    ) -> bool:
+        """Whether a total meets an array of `size` elements, unsquared, in any other step."""
+        waiting, seen = list(totals), set(totals)
+        while waiting:
+            value = waiting.pop()
+            for step in self._readers.get(value, ()):
+                if step in subtractions or _is_square(step, value):
+                    continue
+                is_move = step.primitive in _MOVES or _is_float_cast(step)
+                if not is_move and any(out.aval.size >= size for out in step.outs):
+                    return True
+                waiting += set(step.outs) - seen
+                seen.update(step.outs)
         return False
 
     def _is_mean(

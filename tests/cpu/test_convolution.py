@@ -185,6 +185,11 @@ READERS = {
     "statistics alone": (lambda y: y.mean((1, 2)) + (y * y).mean((1, 2)), {}, False),
     "a mean with no gradient": (lambda y: centred(y, jax.lax.stop_gradient), {}, False),
     "a mean that is added back": (lambda y: centred(y) + y.mean((0, 1, 2)), {}, False),
+    "a mean that is scaled back": (
+        lambda y: centred(y) - -np.ones(8) * y.mean((0, 1, 2)),
+        {},
+        False,
+    ),
     "a custom gradient": (centred_forward_only, {}, False),
     "a tiny part of the mean": (lambda y: centred(y, lambda mean: mean / 1e30), {}, False),
     "another example's mean": (lambda y: centred(y, jnp.flip, (1, 2, 3)), {}, False),
