@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import os
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
@@ -210,6 +211,11 @@ class Table:
         return {value: path for value, path in (known | inputs).items() if path}
 
 
+def _has_name(scopes: str) -> bool:
+    """A transformation opens a scope too, such as `vmap()`, which tells no layers apart."""
+    return bool(re.sub(r"\w+\(|[)/]", "", scopes))
+
+
 def _closed_over(fn: Fn) -> list[object]:
     try:
         found = inspect.getclosurevars(fn)
@@ -247,7 +253,7 @@ class Residuals(Sequence[FoundResidual]):
                 described[found] = functools.partial(
                     FoundResidual,
                     source=found.line.source,
-                    path=found.line.path or weights,
+                    path=found.line.path if _has_name(found.line.path) else weights,
                     shape=program.shape(found.total),
                     share=work / total if total else 0.0,
                     problem=model.problem(found),

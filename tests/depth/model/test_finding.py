@@ -170,7 +170,10 @@ def test_an_entry_names_its_weights_where_the_model_has_no_scopes():
             x = x + f(x, layer["up"]) @ layer["down"]
         return x
 
-    assert [found.path for found in find_residuals(model, X)] == [f"layers/{i}" for i in range(3)]
+    paths = [f"layers/{i}" for i in range(3)]
+    assert [found.path for found in find_residuals(model, X)] == paths
+    mapped = find_residuals(lambda x, _: jax.vmap(model)(x), X, params)
+    assert [found.path for found in mapped] == paths
     where = lambda found: found.path == "layers/2"  # noqa: E731
 
     def loss(own):
