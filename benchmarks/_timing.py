@@ -62,17 +62,22 @@ def stepping(step: Any, state: Any, batch: Any) -> Contender:
 
 
 def race(contenders: dict[str, Contender], rounds: int, repeats: int = 1) -> dict[str, np.ndarray]:
-    """Seconds for each call in each round, after a warm-up. Every round has its own order."""
+    """Seconds for each call in each round. Every round has its own order.
+
+    A contender's turn begins with a call that is not timed, since a training loop never waits for
+    others. Meanwhile a virtual machine's host takes back freed memory, which is then slow to touch.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     shuffle = random.Random(0)
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name in shuffle.sample(list(contenders), len(contenders)):
             time.sleep(_SETTLE_SECONDS)
+            jax.block_until_ready(contenders[name].run())
             start = time.perf_counter()
             for _ in range(repeats):
                 jax.block_until_ready(contenders[name].run())
             times[name].append((time.perf_counter() - start) / repeats)
-    return {name: np.array(values[1:]) for name, values in times.items()}
+    return {name: np.array(values) for name, values in times.items()}
 
 
 def quartiles(values: Any) -> dict[str, float]:

@@ -25,7 +25,7 @@ from benchmarks._timing import Contender
 
 OURS, UNGATED, MASKED, TORCH = "gate_residuals", "Flax, no gates", "Flax, masked", "PyTorch"
 SAME_KERNELS = "gate_residuals, masked"  # Against it, a ratio is what skipping alone saves.
-_DRAWS = 16
+_DRAWS = 15  # Odd, since every other step is not timed.
 Score = tuple[float, float]  # The first step's loss, and the norm of its gradient.
 
 
