@@ -156,8 +156,8 @@ def _check_quotes(line: int, own: list[str], mark: str, width: int) -> None:
     # Prose has a space after each comma, which this row's real separators lack.
     if 0 < quoted.count(mark) == quoted.count(spaced) == "".join(own).count(spaced):
         return
-    breaks = len(_LINE_BREAKS.findall(quoted))
-    if len(row) + quoted.count(mark) + breaks == (breaks + 1) * width:
+    unquoted = mark.join(cell if cell in spanning or not spanning else "" for cell in row)
+    if all(part.count(mark) == width - 1 for part in _LINE_BREAKS.split(unquoted)):
         raise _stray_quote(line)
 
 

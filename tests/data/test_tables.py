@@ -366,6 +366,12 @@ def test_a_list_does_not_settle_the_decimal_mark(tmp_path, separator):
     assert Settings(str(table("1,2")), target="y", rules=3).load_data().train.x[0, 1] == 2031
 
 
+@pytest.mark.parametrize("note", ["red,green,blue\nnew", "red,green\nblue,new"])
+def test_a_quoted_cell_may_hold_as_many_separators_as_a_row(tmp_path, note):
+    rows = [f'{i},{i}.5,"{note}"' for i in range(9)]
+    assert load(save(tmp_path, ["a,y,note", *rows]), target="y").table.inputs["note"] == [note]
+
+
 def column_of(folder, cells):
     return save(folder, ["a;y", *(f"{cell};{i}.5" for i, cell in enumerate(cells))])
 
