@@ -20,6 +20,8 @@ _MIN_TERMS = 6
 _MANY_TERMS, _MANY_STEPS = 30, 100
 # So many other rows, such as a grand total and an average, may stand beyond the last sum.
 _MAX_BEYOND = 3
+# So many equal sums in a row are a pattern, and the rest of the column is not searched.
+_MANY_GROUPS = 30
 _EXACT = 1e-11
 
 
@@ -124,12 +126,16 @@ def _subtotal(values: np.ndarray) -> int | None:
         before = np.r_[0, column.cumsum()]
         for end in range(len(column), max(0, len(column) - _MAX_BEYOND - 1), -1):
             sums = _sums_of_groups(column[:end], before)
-            # A column that goes 1, 2, 3, 1, 2, 3 falls into such groups too.
-            if not sums or (len(sums) > 1 and len(set(column[sums])) == 1):
+            if not sums or _is_pattern(column[sums]):
                 continue
             if np.count_nonzero(column[:end]) - len(sums) >= max(_MIN_TERMS, 2 * len(sums)):
                 return int(rows[sums].min())
     return None
+
+
+def _is_pattern(sums: np.ndarray) -> bool:
+    """A column of flags, or one that goes 1, 2, 3, 1, 2, 3, falls into groups with equal sums."""
+    return len(sums) > 1 and len(set(sums)) == 1
 
 
 def _sums_of_groups(column: np.ndarray, before: np.ndarray) -> list[int]:
@@ -144,5 +150,7 @@ def _sums_of_groups(column: np.ndarray, before: np.ndarray) -> list[int]:
         if start >= row or column[row] <= slack or before[start] > wanted + slack:
             return []
         sums.append(row)
+        if len(sums) == _MANY_GROUPS and _is_pattern(column[sums]):
+            return []
         row = start - 1
     return sums

@@ -76,6 +76,7 @@ def test_a_category_called_total_can_be_declared(tmp_path):
 def test_ordinary_columns_hold_no_total():
     random = np.random.default_rng(0)
     columns = [np.tile([1.0, 2, 3], 9), np.tile([10.0, 20, 30], 9), np.r_[np.ones(6), 6, [0] * 30]]
+    columns.append(np.r_[np.tile([1.0, 2, 3], 40), np.tile([10.0, 20, 30], 40)])
     for length in (8, 12, 20, 100, 3000):
         for _ in range(30):
             normal = random.normal(size=length)
