@@ -14,7 +14,7 @@ from jaxreg._core.checks import Axes, AxisName
 from jaxreg._core.sharding import mapped_axes
 from jaxreg._norm.formula import Formula, IndexGroups, affine, inverse_deviation, normalize
 from jaxreg._norm.operands import aligned_mask, channel_axis, per_feature, scale_and_bias
-from jaxreg._norm.renorm import Limits, checked_limits, correction, folded
+from jaxreg._norm.renorm import Limits, checked_limits, correction, folded, may_correct
 
 
 class BatchStats(NamedTuple):
@@ -132,7 +132,7 @@ def batch_norm(
             stacklevel=2,
         )
     with jax.named_scope("jaxreg_batch_norm"):
-        if limits is not None:
+        if limits is not None and may_correct(limits):
             # Measured first, so that the correction can be part of the scale and the bias.
             constant = lax.stop_gradient(x)
             _, mean, var = normalize(formula, features, constant, None, None, returns_stats=True)

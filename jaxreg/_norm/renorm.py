@@ -15,6 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxreg._core import checks
+from jaxreg._jax.tracing import holds_tracer
 from jaxreg._norm.formula import Operand, affine, inverse_deviation
 
 Limits = tuple[ArrayLike, ArrayLike]
@@ -36,6 +37,11 @@ def _at_least(name: str, value: object, least: int) -> ArrayLike:
     if not limit >= least:
         raise ValueError(f"renorm's {name}={value} must be at least {least}. {_ADVICE}")
     return limit
+
+
+def may_correct(limits: Limits) -> bool:
+    """False where the limits are known to be those of plain batch norm."""
+    return holds_tracer(limits) or limits != (1, 0)
 
 
 def correction(

@@ -97,6 +97,13 @@ def test_a_batch_that_is_empty_or_fully_masked_has_no_weight(kind):
     assert_close(got, (np.r_[10], np.r_[4]))
 
 
+def test_complex_input():
+    norm = BatchNorm(3, rngs=nnx.Rngs(0))
+    norm.mean = nnx.BatchStat(jnp.zeros(3, jnp.complex64))
+    recalibrate(norm, BATCHES * (1 + 1j))
+    assert_close(stats(norm), (MEASURED[0] * (1 + 1j), 2 * MEASURED[1]))
+
+
 def test_mistakes():
     with pytest.raises(ValueError, match="batches is empty"):
         recalibrate(BatchNorm(3, rngs=nnx.Rngs(0)), iter([]))
