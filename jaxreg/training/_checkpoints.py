@@ -108,7 +108,7 @@ class Checkpoints:
         json.dumps(header)  # Fails before anything is written, and in every process.
         try:
             if not self._has_joined and "key" in stored:
-                self._refuse_another_run(stored["key"])
+                self._refuse_another_run(stored)
             on_first_host(lambda: self._make_room(step))
             self._store.write(self._directory / str(step), stored, header)
         except (OSError, ValueError) as error:
@@ -138,19 +138,21 @@ class Checkpoints:
         if self._read_only:
             raise io.UnsupportedOperation(f"{self._directory} was opened with read_only=True.")
 
-    def _refuse_another_run(self, key: Leaf) -> None:
-        """A run's key never changes. A run with another would prune this one's steps as its own."""
+    def _refuse_another_run(self, arrays: Arrays) -> None:
+        """A run keeps its key and its shapes. Another would prune this one's steps as its own."""
         step = on_first_host(lambda: _steps.newest_intact(self._directory))
         if step is None:
             return
-        folder = self._directory / str(step)
-        if self._store.shapes(folder).get("key") == key.shape:
+        folder, key = self._directory / str(step), arrays["key"]
+        difference = _difference(self._store.shapes(folder), arrays)
+        if difference is None:
             found = self._store.read(folder, {"key": np.zeros(key.shape, key.dtype)})["key"]
             if np.array_equal(found, key):
                 return
         raise FileExistsError(
-            f"Its step {step} is of another run, with another key. Give a new run a new folder. To "
-            "go on from that step with a new key, restore it through these Checkpoints first."
+            f"Its step {step} is of another run: {difference or 'it has another key'}. Give a new "
+            "run a new folder. To go on from that step with such a change, restore it through "
+            "these Checkpoints first."
         )
 
     def _make_room(self, step: int) -> None:

@@ -76,13 +76,13 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize(("seed", "step"), [(0, 3), (1, 3), (1, 200)])
-def test_a_new_run_cannot_write_among_the_steps_of_another(tmp_path, seed, step):
+@pytest.mark.parametrize(("seed", "step", "size"), [(0, 3, 8), (1, 3, 8), (1, 200, 8), (0, 200, 4)])
+def test_a_new_run_cannot_write_among_the_steps_of_another(tmp_path, seed, step, size):
     with Checkpoints(tmp_path, keep=1) as first:
         first.save(make(0, 100))
     with Checkpoints(tmp_path, keep=1) as second:
         with pytest.raises(OSError, match=f"save step {step} .* step 100.* a new folder"):
-            second.save(make(seed, step))
+            second.save(make(seed, step, size))
         assert names(tmp_path) == ["100"]
         second.save(make(0, 101))  # The first run may go on.
     assert names(tmp_path) == ["101"]
