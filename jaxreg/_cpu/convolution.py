@@ -31,8 +31,9 @@ from jaxreg._cpu.centring import Reading
 from jaxreg._cpu.norm import norm_p
 from jaxreg._jax.backend import Form, Param
 from jaxreg._jax.flat import flattened
+from jaxreg._jax.jaxpr import bind
 from jaxreg._jax.primitives import stand_in
-from jaxreg._jax.rewriting import Atom, Rewriter, inline, rebound, sole_readers, type_of
+from jaxreg._jax.rewriting import Atom, Rewriter, inline, sole_readers, type_of
 
 _native_p = lax.conv_general_dilated_p
 _ONES = (1, 1)
@@ -54,7 +55,7 @@ def _swap(eqn: core.JaxprEqn, has_convolution: bool) -> list[core.JaxprEqn]:
     if eqn.params["num_consts"] or eqn.params["symbolic_zeros"] or eqn.effects:
         return [eqn]
     # A custom derivative is Python that runs later, so it needs a rule that swaps it then.
-    return inline(_CUSTOM_RULES[eqn.primitive](functools.partial(rebound, eqn)), eqn)
+    return inline(_CUSTOM_RULES[eqn.primitive](functools.partial(bind, eqn)), eqn)
 
 
 def _swapping(fn: Form) -> Form:

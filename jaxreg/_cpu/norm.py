@@ -27,7 +27,7 @@ from jaxreg._cpu import library
 from jaxreg._jax import jaxpr, primitives
 from jaxreg._jax.backend import Form, Param
 from jaxreg._jax.primitives import Arrays, Linear
-from jaxreg._jax.rewriting import Atom, Rewriter, expressions, rebound, sole_readers, type_of
+from jaxreg._jax.rewriting import Atom, Rewriter, expressions, sole_readers, type_of
 from jaxreg._jax.tracing import varying_alike
 
 
@@ -53,7 +53,7 @@ class _Reader:
         args = [] if self.role == "relu" else [getattr(operands, self.role)]
         args.insert(self.index, y)
         with self.eqn.ctx.manager:
-            return jax.tree.leaves(rebound(self.eqn, *args))[0]
+            return jaxpr.bind(self.eqn, *args)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -268,7 +268,7 @@ def _is_relu(eqn: core.JaxprEqn) -> bool:
         return False
 
     def theirs(x: jax.Array) -> jax.Array:
-        return rebound(eqn, x)[0]
+        return jaxpr.bind(eqn, x)[0]
 
     def agree(order: int) -> bool:
         with eqn.ctx.manager:

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.extend.core.primitives import custom_vjp_call_p
 from jax.interpreters import partial_eval as pe
 
-from jaxreg._jax.rewriting import rebound
+from jaxreg._jax.jaxpr import bind
 from jaxreg._jax.tracing import Traced, equations, is_traced
 
 _REF_WRITES = {"WriteEffect", "AccumEffect"}
@@ -81,7 +81,7 @@ def _ignores_cotangent(eqn: core.JaxprEqn) -> bool:
     count, avals = eqn.params["num_consts"], [var.aval for var in eqn.invars]
 
     def backward(operands: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
-        call = functools.partial(rebound, eqn, *operands[:count])
+        call = functools.partial(bind, eqn, *operands[:count])
         return jax.vjp(call, *operands[count:])[1](cotangents)
 
     with eqn.ctx.manager:

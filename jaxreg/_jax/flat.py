@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from jaxreg._jax.rewriting import Atom, rebound, type_of
+from jaxreg._jax.jaxpr import bind
+from jaxreg._jax.rewriting import Atom, type_of
 
 # body(equation) -> the jaxpr to put in its place, or None
 Body = Callable[[core.JaxprEqn], Any]
@@ -38,7 +39,7 @@ class Step:
         scope = source_info_util.current_name_stack() + self.scope
         source = source_info_util.user_context(self.eqn.source_info.traceback, name_stack=scope)
         with source, self.eqn.ctx.manager:
-            results = self.replacement(*args) if self.replacement else rebound(self.eqn, *args)
+            results = self.replacement(*args) if self.replacement else bind(self.eqn, *args)
         return list(results) if isinstance(results, list | tuple) else [results]
 
 

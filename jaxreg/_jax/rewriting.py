@@ -86,11 +86,6 @@ def inline(fn: Callable[..., object], eqn: core.JaxprEqn) -> list[core.JaxprEqn]
     ]
 
 
-def rebound(eqn: core.JaxprEqn, *args: jax.Array) -> list[jax.Array]:
-    """The call that `eqn` records, on other arguments."""
-    return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-
-
 def type_of(atom: Atom) -> jax.core.ShapedArray:
     return cast(jax.core.ShapedArray, atom.aval)
 
