@@ -2,8 +2,10 @@
 
 BatchNorm divides by the batch size, and an expert's capacity may be any function of it, so the
 sizes of such a branch cannot be edited. The model is traced again at the smaller size, and the same
-unit is taken from that trace, with all that it computes without `x`. Its other inputs are matched
-to the first trace by how they are computed, and must be whole or gathered rows of the same type.
+unit is taken from that trace, with all that it computes without `x`. Only a random draw that it
+shares is not made again, since its rows would then differ from those that the others read. Its
+inputs are matched to the first trace by how they are computed, and must be whole or gathered rows
+of the same type.
 
 That is sound only if the branch finds its examples by its own means. An integer from outside that
 reaches a mixing node may be an index into the whole batch, so such a branch is masked instead. So
@@ -46,7 +48,7 @@ def own_code(trace: Trace, unit: Unit) -> tuple[list[Node], list[Value]]:
         maker = program.maker.get(value)
         if value in program.known or maker in nodes:
             continue
-        if maker and not (trace.reads_x(maker) or maker.has_effects):
+        if maker and not (trace.reads_x(maker) or maker.has_effects or value in trace.from_draws):
             nodes.add(maker)
             waiting += maker.ins
         else:

@@ -1,6 +1,7 @@
 """Traces the user's model, and says which of its values depend on `x` and which make its result."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -77,6 +78,12 @@ class Trace:
     @property
     def graph(self) -> Graph:
         return self.program.graph
+
+    @functools.cached_property
+    def from_draws(self) -> set[Value]:
+        """The values that depend on random bits."""
+        makers, draws = self.program.maker.items(), {*ops.RANDOM, ops.DROPOUT}
+        return self.program.downstream(value for value, node in makers if node.name in draws)
 
     def is_main(self, node: Node) -> bool:
         return not self.main.isdisjoint(node.outs)

@@ -281,3 +281,27 @@ def test_a_key_for_each_example_is_apart_only_if_it_draws_alone(impl, rows):
         return h + f(h) * jax.vmap(lambda key: random.bernoulli(key, 0.5, (4, 4)))(keys)
 
     assert find_residuals(model, (X, random.split(random.key(0, impl=impl), 4)))[0].rows == rows
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda n: random.uniform(KEY, (n, 1, 1)),
+        lambda n: jaxreg.dropout(KEY, jnp.ones((n, 4, 4)), rate=0.5, deterministic=False),
+    ],
+    ids=["noise level", "dropout"],
+)
+def test_a_branch_that_mixes_reads_its_own_rows_of_a_shared_draw(draw):
+    def branch(h, level):
+        return f(h - h.mean(0)) * level
+
+    def model(x):
+        level = draw(len(x))
+        h = x + level
+        return h + branch(h, level)
+
+    level = draw(4)
+    h = X + level
+    assert_close(
+        jax.jit(lambda x: subset(model, x))(X), h.at[HALF].add(2 * branch(h[HALF], level[HALF]))
+    )
