@@ -18,7 +18,7 @@ from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.gate.state import Changes, zeros
 from jaxreg._depth.model.batch import Layout
 from jaxreg._depth.model.graph import Node, Program
-from jaxreg._depth.model.model import Division
+from jaxreg._depth.model.model import Division, Rows
 from jaxreg._depth.model.owners import Unit
 from jaxreg._depth.model.resizing import Resizer, key_of
 from jaxreg._depth.model.retracing import layouts_of
@@ -91,7 +91,9 @@ class UnitArms:
         size = min((own for own in self.sizes if own >= size), default=size)
         if size == order.length or self.division.proof.is_apart(self.unit.nodes):
             return size
-        if isinstance(self.division.twin(self.unit, size * order.shards.count), str):
+        # What the table calls masked may fit fewer rows and still be wrong, as `array[:len(h)]` is.
+        is_masked = self.division.rows(self.unit)[0] is Rows.MASKED
+        if is_masked or isinstance(self.division.twin(self.unit, size * order.shards.count), str):
             self._is_masked = True
             return order.length
         return size

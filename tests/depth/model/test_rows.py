@@ -305,3 +305,15 @@ def test_a_branch_that_mixes_reads_its_own_rows_of_a_shared_draw(draw):
     assert_close(
         jax.jit(lambda x: subset(model, x))(X), h.at[HALF].add(2 * branch(h[HALF], level[HALF]))
     )
+
+
+def test_a_branch_that_the_table_calls_masked_is_masked():
+    def branch(x):
+        scale, shift = jnp.split(jnp.asarray(TABLE[:4])[: len(x)] @ jnp.hstack([W, -W]), 2, -1)
+        return f(x - x.mean(0)) * scale + shift
+
+    def model(x):
+        return x + branch(x)
+
+    assert find_residuals(model, X)[0].rows == "masked"
+    assert_close(subset(model, X), X + factors(HALF, 0.5) * branch(X))
