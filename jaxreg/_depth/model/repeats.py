@@ -24,8 +24,17 @@ from jaxreg._jax import jaxpr as ops
 def weights_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
     program = trace.program
     working = (node for node in nodes if program.does_work(node) and trace.reads_x(node))
-    operands = {value for node in working for value in node.ins} - trace.from_x
+    operands = {value for node in working for value in _worked_on(trace, node)} - trace.from_x
     return {value for value in operands if program.shape(value) and program.is_inexact(value)}
+
+
+def _worked_on(trace: Trace, node: Node) -> set[Value]:
+    """Its operands. Of a scan or a call, only those from which the weights inside are made."""
+    operands = set(node.ins)
+    if not node.bodies:
+        return operands
+    inside = weights_of(trace, (inner for body in node.bodies for inner in body.nodes))
+    return operands & trace.program.upstream(inside, stop=operands)
 
 
 def scans_over_time(trace: Trace) -> set[Node]:

@@ -326,3 +326,11 @@ def test_a_stacked_sum_keeps_the_digits_that_the_carry_loses():
 
     got = jax.jit(lambda x: gated(model, x, gates=[True] * 3, scaling="none"))(X)
     assert_close(got[0], jax.jit(model)(X)[0])
+
+
+def test_a_scan_over_time_may_hand_its_positions_to_a_scan_of_layers():
+    def step(h, x, position):
+        return lax.scan(lambda h, w: (h + f(h * position, w), None), h + x, OTHERS)[0]
+
+    table = find_residuals(over_time(step, normal(4, 1, 4)), X)
+    assert not table and "a scan over time" in str(table)
