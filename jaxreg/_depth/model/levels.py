@@ -3,7 +3,7 @@
 A branch encloses a sum that it alone needs, on a stream that starts inside the branch. Of the two
 levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
 and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
-a block. Then both stay, and the caller must choose.
+a block that is not repeated. Then both stay, and the caller must choose.
 
 A branch may also share what such a sum gives, as attention shares its rotated keys. No gate of the
 branch's can skip that sum, but sharing it does not make it a layer either. So it gets no gate if
@@ -56,7 +56,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                     standing = [item for item in standing if item not in shared]
                     passed_over += [(found.line, _SHARED) for found in sums_of(shared)]
                 standing.append(outer)
-            elif all(found in repeated for found in sums_of(inner)):
+            elif outer not in repeated and all(found in repeated for found in sums_of(inner)):
                 standing.append(outer)
             else:
                 passed_over.append((outer.line, _OUTER))

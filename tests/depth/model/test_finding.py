@@ -334,3 +334,14 @@ def test_a_scan_over_time_may_hand_its_positions_to_a_scan_of_layers():
 
     table = find_residuals(over_time(step, normal(4, 1, 4)), X)
     assert not table and "a scan over time" in str(table)
+
+
+def test_a_solver_around_residual_blocks_is_not_gated_with_them():
+    def step(_, z):
+        h = 2 * z
+        for w in OTHERS:
+            h = h + f(h, w)
+        return z + 0.1 * h
+
+    table = find_residuals(lambda x: lax.fori_loop(0, 2, step, x), X)
+    assert len(table) == 6 and "a long skip" in str(table)
