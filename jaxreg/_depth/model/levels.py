@@ -13,8 +13,9 @@ its stream starts and ends on the way to the branch's result, and it has less of
 from collections.abc import Collection, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.sums import Item, Sum, Sums, between
+from jaxreg._depth.model.sums import Item, Sum, Sums, between, root
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
 
 _OUTER = "a long skip, whose inner residuals have most of its work"
 _INNER = "inside a larger branch, which has most of the work"
@@ -51,7 +52,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 standing = [item for item in standing if item not in inner]
                 passed_over += [(found.line, _INNER) for found in sums_of(inner)]
                 begun_inside = [item for item in standing if inside & starts[item]]
-                shared = _ending_in(trace, outer, begun_inside, items)
+                shared = _ending_in(trace, graph, outer, begun_inside, items, standing)
                 if own_work > sum(map(work, shared)):
                     standing = [item for item in standing if item not in shared]
                     passed_over += [(found.line, _SHARED) for found in sums_of(shared)]
@@ -65,30 +66,53 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
 
 
 def _ending_in(
-    trace: Trace, outer: Sum, begun: Sequence[Item], items: Sequence[Item]
+    trace: Trace,
+    graph: Graph,
+    outer: Sum,
+    begun: Sequence[Item],
+    items: Sequence[Item],
+    standing: Sequence[Item],
 ) -> list[Item]:
-    """Those of `begun` that lead to the branch of `outer`, and to the stream of no other layer."""
+    """Those of `begun` that lead to the branch of `outer`, on a stream that no other layer has."""
     if not begun:
         return []
     on_the_way = set(between(trace, outer.origin, outer.branch))
     others = [item for item in items if _node(item) not in on_the_way]
     streams = {value for item in others for value in _starts(item, {})}
-    return [
-        item
-        for item in begun
-        if _node(item) in on_the_way and streams.isdisjoint(_carried_to(trace, _node(item), outer))
-    ]
+    totals = {value for item in set(standing).intersection(others) for value in _node(item).outs}
+
+    def is_alone_on_stream(item: Item) -> bool:
+        starts = _starts(item, {})  # It comes back to these in the next step of a scan.
+        goes_on = (streams | starts) & _carried_to(trace, graph, _node(item), outer)
+        return not goes_on and totals.isdisjoint(_terms(trace, starts, outer))
+
+    return [item for item in begun if _node(item) in on_the_way and is_alone_on_stream(item)]
 
 
-def _carried_to(trace: Trace, node: Node, outer: Sum) -> set[Value]:
+def _carried_to(trace: Trace, graph: Graph, node: Node, outer: Sum) -> set[Value]:
     """What is made from the node's results with no real work, such as a norm of them."""
     program, made, waiting = trace.program, set(node.outs), list(node.outs)
     while waiting:
-        for user in program.users[waiting.pop()]:
+        value = waiting.pop()
+        onwards = set(program.sinks[value]).intersection(graph.inputs)  # A scan's next carry.
+        for user in program.users[value]:
             if user is not outer.node and not program.does_work(user):
-                waiting += set(user.outs) - made
-                made.update(user.outs)
+                onwards.update(user.outs)
+        waiting += onwards - made
+        made |= onwards
     return made
+
+
+def _terms(trace: Trace, values: Collection[Value], outer: Sum) -> set[Value]:
+    """All that was added up to make the values, apart from the stream of `outer`."""
+    terms, waiting = set[Value](), list(values)
+    while waiting:
+        term = root(trace, waiting.pop())
+        if term != outer.origin and term not in terms:
+            terms.add(term)
+            if node := trace.program.made_by(term, ops.ADD):
+                waiting += node.ins
+    return terms
 
 
 def _node(item: Item) -> Node:

@@ -345,3 +345,19 @@ def test_a_solver_around_residual_blocks_is_not_gated_with_them():
 
     table = find_residuals(lambda x: lax.fori_loop(0, 2, step, x), X)
     assert len(table) == 6 and "a long skip" in str(table)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_a_second_stream_that_the_first_adds_to_keeps_its_gates(is_scanned):
+    def layer(streams, w):
+        single, pair = streams
+        pair = pair + single @ w
+        pair = pair + f(pair, w)
+        return (single + f(f(single, w.T) * pair, -w), pair), None
+
+    def model(x):
+        if is_scanned:
+            return lax.scan(layer, (x, x * x), OTHERS)[0]
+        return functools.reduce(lambda streams, w: layer(streams, w)[0], OTHERS, (x, x * x))
+
+    assert len(find_residuals(model, X)) == 6
