@@ -319,15 +319,9 @@ class _Search:
 
     def _passes_gradient(self, origin: Value, path: Sequence[Node], branch: Value) -> bool:
         """Whether one flows from `branch` back to `origin`, through real work."""
-        flowing, worked = {origin}, set[Value]()
-        for node in path:
-            if node.name in (ops.STOP_GRADIENT, *ops.ROUNDINGS) or flowing.isdisjoint(node.ins):
-                continue
-            outs = list(filter(self.program.is_inexact, node.outs))
-            flowing.update(outs)
-            if self.program.does_work(node) or not worked.isdisjoint(node.ins):
-                worked.update(outs)
-        return branch in worked
+        flow = _Flow(self.program, {origin}, set())
+        flow.through(path)
+        return branch in flow.worked
 
     def _unrelated(self, graph: Graph, node: Node) -> str | None:
         """Why a sum is listed all the same, if one side has work of its own."""
@@ -374,6 +368,47 @@ class _Search:
         if is_stack and len(terms) > 1 and _is_summed(program, node.outs[0], axis):
             return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
         return None
+
+
+@dataclasses.dataclass
+class _Flow:
+    """The values from which a gradient is `flowing` back. From those that are `worked`, by work."""
+
+    program: Program
+    flowing: set[Value]
+    worked: set[Value]
+
+    def through(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.name in (ops.STOP_GRADIENT, *ops.ROUNDINGS):
+                continue
+            if self.flowing.isdisjoint(node.ins):
+                continue
+            # A custom derivative has a rule of its own, and a Ref may carry one in any way.
+            if node.name in (ops.SCAN, ops.COND, ops.SHARD_MAP) and not node.has_effects:
+                for body in node.bodies:
+                    self._through_body(node, body)
+                continue
+            outs = list(filter(self.program.is_inexact, node.outs))
+            self.flowing.update(outs)
+            if self.program.does_work(node) or not self.worked.isdisjoint(node.ins):
+                self.worked.update(outs)
+
+    def _through_body(self, node: Node, body: Graph) -> None:
+        """Until nothing changes, since a scan's step also reads what the last one handed on."""
+        before = None
+        while before != (now := (len(self.flowing), len(self.worked))):
+            before = now
+            for value in body.inputs:
+                self._hand(self.program.sources[value], value)
+            self.through(body.nodes)
+        for own, out in zip(body.outputs, node.outs, strict=True):
+            self._hand([own], out)
+
+    def _hand(self, sources: Sequence[Value], value: Value) -> None:
+        for values in (self.flowing, self.worked):
+            if not values.isdisjoint(sources):
+                values.add(value)
 
 
 def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:

@@ -361,3 +361,20 @@ def test_a_second_stream_that_the_first_adds_to_keeps_its_gates(is_scanned):
         return functools.reduce(lambda streams, w: layer(streams, w)[0], OTHERS, (x, x * x))
 
     assert len(find_residuals(model, X)) == 6
+
+
+def nearest_code(z):
+    return jnp.asarray(W)[(z @ W.T).argmax(-1)]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda z: z - lax.map(nearest_code, z),
+        lambda z: z + lax.cond(z.sum() > 0, lambda: lax.stop_gradient(f(z) - z), lambda: 0 * z),
+    ],
+    ids=["map", "cond"],
+)
+def test_a_gradient_that_stops_inside_a_loop_or_a_conditional_makes_no_residual(model):
+    table = find_residuals(model, X)
+    assert not table and "passes no gradient" in str(table)
