@@ -252,7 +252,7 @@ class _Search:
         """The residual, or why it is none. None if that side does not come from the shortcut."""
         trace, program, branch = self.trace, self.program, node.ins[position]
         if program.size(shortcut) != program.size(node.outs[0]):
-            return None
+            return _CONSTANT if self._is_shared_start(shortcut, branch) else None
         if shortcut not in trace.from_x:
             path = between(trace, self._source(shortcut), branch)
             return _CONSTANT if any(map(program.does_work, path)) else None
@@ -276,10 +276,29 @@ class _Search:
                 reason = _ACROSS if self._passes_gradient(origin, path, branch) else _NO_GRADIENT
         return reason
 
-    def _source(self, value: Value) -> Value:
-        while node := self.program.made_by(value, *ops.KEEPS_NUMBERS, *ops.PICKS):
+    def _source(self, value: Value, by: Collection[str] = ops.KEEPS_NUMBERS | ops.PICKS) -> Value:
+        while node := self.program.made_by(value, *by):
             value = node.ins[0]
         return value
+
+    def _is_shared_start(self, shortcut: Value, branch: Value) -> bool:
+        """Whether all examples share the shortcut, as they do learned queries under `vmap`.
+
+        A bias or a mask that is used again also leads to the branch, but only by being added.
+        """
+        trace, program = self.trace, self.program
+        if shortcut in trace.from_x or branch not in trace.from_x or not program.shape(shortcut):
+            return False
+        source = self._source(shortcut, ops.KEEPS_NUMBERS)
+        if len(program.users[source]) < 2:
+            return False
+
+        def adds_it(node: Node) -> bool:
+            is_added = node.name == ops.ADD and trace.reads_x(node)
+            return is_added and source in (self._source(v, ops.KEEPS_NUMBERS) for v in node.ins)
+
+        path = [node for node in between(trace, source, branch) if not adds_it(node)]
+        return self._passes_gradient(source, path, branch)
 
     def _origins(self, shortcut: Value) -> Iterator[Value]:
         """What the shortcut holds, and then `h` if it is the first part of `h + f(h) + g(h)`."""

@@ -378,3 +378,15 @@ def nearest_code(z):
 def test_a_gradient_that_stops_inside_a_loop_or_a_conditional_makes_no_residual(model):
     table = find_residuals(model, X)
     assert not table and "passes no gradient" in str(table)
+
+
+def test_learned_queries_are_listed_under_vmap_and_a_tied_bias_is_not():
+    queries, bias = jnp.asarray(W[:2]), jnp.asarray(W[3])
+
+    def model(x):
+        h = queries + jax.nn.softmax(queries @ x.T) @ x
+        return h + f(f(h @ W + bias) @ W + bias)
+
+    assert re.findall(r"- (\d) at .*learned queries", str(find_residuals(jax.vmap(model), X))) == [
+        "1"
+    ]
