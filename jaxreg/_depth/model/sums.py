@@ -32,7 +32,10 @@ _IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 _ACROSS = "one side comes from the other only through other layers, as with a shared bias"
 _NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
 _BACKWARDS = "the shortcut is subtracted from the branch"
+_PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
+_OTHER_WORK = "the branch's work does not read the shortcut, as with a scale from a condition"
 NO_WORK = "no matmul, convolution or pooling in the branch"
+UNWEIGHED = f"{NO_WORK}, which mixes entries in another way, such as by an FFT"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -262,7 +265,8 @@ class _Search:
         for origin in self._origins(shortcut):
             path = between(trace, origin, branch)
             if not any(map(program.does_work, path)):
-                reason = reason or (NO_WORK if path and node.name == ops.ADD else None)
+                if path and node.name == ops.ADD:
+                    reason = reason or self._workless(graph, node, position, path)
                 continue
             alone = frozenset(needed_alone(trace, graph, node, position))
             direct = _onwards(origin, [n for n in path if n in alone or not self._bars(n, origin)])
@@ -272,9 +276,16 @@ class _Search:
                 )
                 is_only_added = not self._passes_gradient(origin, read, branch)
                 return Sum(node, position, shortcut, origin, line, direct, alone, is_only_added)
-            if reason in (None, NO_WORK):
+            if reason in (None, NO_WORK, UNWEIGHED, _OTHER_WORK):
                 reason = _ACROSS if self._passes_gradient(origin, path, branch) else _NO_GRADIENT
         return reason
+
+    def _workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str:
+        """Why a sum is none if its branch reads the shortcut, but by a path with no real work."""
+        alone = needed_alone(self.trace, graph, node, position)
+        if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
+            return _OTHER_WORK
+        return NO_WORK if all(map(_is_entrywise, path)) else UNWEIGHED
 
     def _source(self, value: Value, by: Collection[str] = ops.KEEPS_NUMBERS | ops.PICKS) -> Value:
         while node := self.program.made_by(value, *by):
@@ -356,7 +367,22 @@ class _Search:
                         self.trace, root(self.trace, node.ins[1]), node.ins[0]
                     )
                     return _BACKWARDS if is_backwards else _UNRELATED
-        return _FROM_OUTSIDE if any(self._has_work(graph, node, side) for side in sides) else None
+        if any(self._has_work(graph, node, side) for side in sides):
+            return _FROM_OUTSIDE
+        is_stream = node.name == ops.ADD and self.program.shape(node.outs[0])
+        return _UNRELATED if is_stream and self._differ_by_work(*node.ins) else None
+
+    def _differ_by_work(self, one: Value, other: Value) -> bool:
+        """Whether real work leads to only one of the two, whatever else may need that work."""
+        leads_to = {one: {one}, other: {other}}
+        while one != other and any(len(ends) == 1 for ends in leads_to.values()):
+            value = max(leads_to)  # All that reads it has been seen.
+            ends, maker = leads_to.pop(value), self.program.maker.get(value)
+            if maker and len(ends) == 1 and self.program.does_work(maker):
+                return True
+            for operand in self.trace.from_x.intersection(maker.ins if maker else ()):
+                leads_to[operand] = leads_to.get(operand, set()) | ends
+        return False
 
     def _has_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:
         """Whether that operand alone needs real work, or is handed some from before its body."""
@@ -379,6 +405,8 @@ class _Search:
             pairs = itertools.permutations(enumerate(node.ins), 2)
             readings = (self._reading(graph, node, i, other, node) for (i, _), (_, other) in pairs)
             return _IN_KERNEL if any(isinstance(own, Sum) for own in readings) else None
+        if node.name == ops.MUL:
+            return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
         if node.name not in (ops.STACK, ops.CONCATENATE):
             return None
         axis = ops.joined_axis(node.name, node.params)
@@ -387,6 +415,25 @@ class _Search:
         if is_stack and len(terms) > 1 and _is_summed(program, node.outs[0], axis):
             return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
         return None
+
+    def _grows(self, stream: Value, factor: Value) -> bool:
+        """Whether the factor is a number plus a branch of the stream."""
+        added = self.program.made_by(factor, ops.ADD, ops.SUB)
+        if (
+            added is None
+            or stream not in self.trace.from_x
+            or all(map(self.program.shape, added.ins))
+        ):
+            return False
+        origin = root(self.trace, stream)
+        return self._passes_gradient(origin, between(self.trace, origin, factor), factor)
+
+
+def _is_entrywise(node: Node) -> bool:
+    """Whether it is such as an activation is made of."""
+    if node.bodies:
+        return all(_is_entrywise(inner) for body in node.bodies for inner in body.nodes)
+    return any(node.name in names for names in (ops.ELEMENTWISE, ops.NEWER, ops.KEEPS_NUMBERS))
 
 
 @dataclasses.dataclass

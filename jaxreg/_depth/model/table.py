@@ -7,7 +7,7 @@ import inspect
 import itertools
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import jax
@@ -15,11 +15,11 @@ import jax
 from jaxreg._core import checks
 from jaxreg._core.types import BranchState, Fn, Stream
 from jaxreg._depth.model.depth import Obstacle
-from jaxreg._depth.model.graph import Value
+from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.repeats import identity, weights_of
-from jaxreg._depth.model.sums import NO_WORK, Sum
+from jaxreg._depth.model.sums import NO_WORK, UNWEIGHED, Sum
 from jaxreg._depth.model.tracing import with_state
 
 Where = Callable[["FoundResidual"], bool] | None
@@ -326,14 +326,27 @@ class Residuals(Sequence[FoundResidual]):
         return lines
 
     def _passed_over(self) -> list[str]:
-        # A sum with no work is worth a line only to someone who expected a gate and got none.
+        # A sum with no work is worth a line only to someone who expected a gate and got none. That
+        # is not so for part of an activation, or for part of a branch, such as a rotary embedding.
         model = self._table.model
+        residuals = {found for found, _ in model.residuals}
+        in_branches = {node for found in residuals for node in _with_bodies(found.path)}
         listed = (
-            pair for pair in model.sums.passed_over if pair[1] != NO_WORK or not model.residuals
+            (node, reason)
+            for node, reason in model.sums.passed_over
+            if not (reason == NO_WORK and residuals)
+            and not (reason == UNWEIGHED and node in in_branches)
         )
         counts = collections.Counter((node.source, reason) for node, reason in listed)
         lines = [f"- {n} at {_short(source)}: {reason}" for (source, reason), n in counts.items()]
         return ["Passed over:", *lines] if lines else []
+
+
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from _with_bodies(body.nodes)
 
 
 def _work_of_each(division: Division, unit: Unit) -> dict[Sum, float]:

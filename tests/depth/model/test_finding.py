@@ -390,3 +390,30 @@ def test_learned_queries_are_listed_under_vmap_and_a_tied_bias_is_not():
     assert re.findall(r"- (\d) at .*learned queries", str(find_residuals(jax.vmap(model), X))) == [
         "1"
     ]
+
+
+def masked_shortcut_and_returned_branch(h, c):
+    y = f(h)
+    return h * (h[..., :1] > 0) + y, y
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"),
+    [
+        (lambda h, c: h + jnp.fft.fft2(h).real, "such as by an FFT"),
+        (lambda h, c: h * (1 + f(h)), "written as h * (1 + f(h))"),
+        (lambda h, c: h + jnp.tanh(h) * f(c), "does not read the shortcut"),
+        (masked_shortcut_and_returned_branch, "neither side"),
+    ],
+)
+def test_a_near_residual_is_listed_beside_real_ones(block, reason):
+    table = find_residuals(lambda x: block(x[0] + f(x[0]), x[1]), (X, X))
+    assert len(table) == 1 and reason in str(table)
+
+
+def test_the_sums_of_an_activation_or_a_rotation_are_not_listed():
+    def model(x):
+        keys = jax.nn.gelu(x) @ W
+        return jax.nn.gelu(x + f(keys * DT + jnp.roll(keys, 1, -1) * DT))
+
+    assert "Passed over" not in str(find_residuals(model, X))
