@@ -65,7 +65,12 @@ def kept_steps(trace: Trace, scan: Node, plan: Plan, is_one_group: bool) -> Kept
         return Obstacle.NEEDED
 
     def behind(place: int) -> set[Value]:
-        return program.upstream([body.outputs[place]], stop={*body.inputs, *unit.outs})
+        """All that must be at hand to run the nodes that make that result."""
+        needed, given = {body.outputs[place]}, set(unit.outs)
+        for node in reversed(body.nodes):
+            if not needed.isdisjoint(set(node.outs) - given):
+                needed.update(node.ins)
+        return needed
 
     def is_cheap(place: int) -> bool:
         needed = behind(place)

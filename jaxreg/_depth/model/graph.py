@@ -273,16 +273,33 @@ class Program:
         node.bodies = bodies
         refs = filter(self.is_ref, operands)  # A read depends on whatever may have been written.
         self._connect(operands, list(refs))
-        for body in bodies:
-            if name in ops.CALLS:
-                self._connect_each(operands[name == ops.COND :], body.inputs)
-            else:
-                self._connect(operands, body.inputs)
-        if name in ops.RELABELS:
+        if name == ops.WHILE:
+            self._connect_while(node)
+        elif name == ops.COND:
+            self._connect(operands[:1], node.outs)
+            for body in bodies:
+                self._connect_each(operands[1:], body.inputs)
+                self._connect_each(body.outputs, node.outs)
+        elif name in ops.RELABELS:
             self._connect_each(operands, node.outs)
         else:
+            connect = self._connect_each if name in ops.CALLS else self._connect
+            for body in bodies:
+                connect(operands, body.inputs)
             self._connect([*operands, *(v for body in bodies for v in body.outputs)], node.outs)
         return node.outs
+
+    def _connect_while(self, node: Node) -> None:
+        """The operands are those of the condition, those of the body, and the carry of both."""
+        condition, body = node.bodies
+        own, shared = len(node.ins) - len(body.inputs), len(body.inputs) - len(node.outs)
+        first = node.ins[own + shared :]
+        self._connect_each([*node.ins[:own], *first], condition.inputs)
+        self._connect_each(node.ins[own:], body.inputs)
+        self._connect_each(first, node.outs)
+        for carry in (condition.inputs[own:], body.inputs[shared:], node.outs):
+            self._connect_each(body.outputs, carry)
+        self._connect(condition.outputs, node.outs)
 
     def _scan(
         self, graph: Graph, eqn: core.JaxprEqn, operands: list[Value], place: Place

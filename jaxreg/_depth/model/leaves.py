@@ -115,7 +115,8 @@ def _add_sources(
             continue
         if trace.is_main(node):
             own = frozenset([owner[node]]) if node in owner and trace.reads_x(node) else _NONE
-        sources.update(dict.fromkeys(node.outs, own))
+        # A loop or a conditional may also count, and a count is no activation.
+        sources.update({out: own if out in trace.from_x else _NONE for out in node.outs})
 
 
 def _before_scan(

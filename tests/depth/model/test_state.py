@@ -287,3 +287,38 @@ def test_a_mean_over_a_named_vmap_is_a_total():
         return jax.vmap(one, out_axes=(0, None), axis_name="batch")(x)
 
     assert [found.rows for found in find_residuals(model, X, state=W)] == ["mixed"]
+
+
+def counting_scan(h, n):
+    return lax.scan(lambda carry, w: ((f(carry[0], w), carry[1] + 1), None), (h, n), WEIGHTS)[0]
+
+
+def counting_cond(h, n):
+    return lax.cond(n > 0, lambda: (f(h), n + 3), lambda: (2 * h, n + 1))
+
+
+def counting_while(h, n):
+    return lax.while_loop(lambda c: c[1] < 4, lambda c: (f(c[0]), c[1] + 1), (h, n))
+
+
+@pytest.mark.parametrize("branch", [counting_scan, counting_cond, counting_while])
+def test_a_random_stream_moves_on_through_a_loop_or_a_conditional_in_a_dropped_branch(branch):
+    def model(x, state):
+        noise = jax.random.normal(jax.random.key(state), x.shape)
+        y, count = branch(x, state + 1)
+        return x + y + noise, count
+
+    assert gated(model, X, state=jnp.int32(0), gates=[False])[1] == 4
+
+
+def test_the_count_behind_a_mean_stays_though_a_conditional_makes_both():
+    def model(x, state):
+        def update(mean, count):
+            y = f(x)
+            return y, (mean + (y.mean() - mean) / (count + 1), count + 1)
+
+        y, state = lax.cond(W[0, 0] < 9, update, lambda *old: (x, old), *state)
+        return x + y, state
+
+    old = jnp.float32(1), jnp.float32(2)
+    assert gated(model, X, state=old, gates=[False])[1] == old
