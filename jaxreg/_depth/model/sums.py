@@ -17,6 +17,7 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -270,14 +271,16 @@ class _Search:
                 continue
             alone = frozenset(needed_alone(trace, graph, node, position))
             direct = _onwards(origin, [n for n in path if n in alone or not self._bars(n, origin)])
-            if self._passes_gradient(origin, direct, branch):
+            if passes_gradient(self.program, origin, direct, branch):
                 read = _onwards(
                     origin, [n for n in direct if not self._conditions(graph, n, origin)]
                 )
-                is_only_added = not self._passes_gradient(origin, read, branch)
+                is_only_added = not passes_gradient(self.program, origin, read, branch)
                 return Sum(node, position, shortcut, origin, line, direct, alone, is_only_added)
             if reason in (None, NO_WORK, UNWEIGHED, _OTHER_WORK):
-                reason = _ACROSS if self._passes_gradient(origin, path, branch) else _NO_GRADIENT
+                reason = (
+                    _ACROSS if passes_gradient(self.program, origin, path, branch) else _NO_GRADIENT
+                )
         return reason
 
     def _workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str:
@@ -309,7 +312,7 @@ class _Search:
             return is_added and source in (self._source(v, ops.KEEPS_NUMBERS) for v in node.ins)
 
         path = [node for node in between(trace, source, branch) if not adds_it(node)]
-        return self._passes_gradient(source, path, branch)
+        return passes_gradient(self.program, source, path, branch)
 
     def _origins(self, shortcut: Value) -> Iterator[Value]:
         """What the shortcut holds, and then `h` if it is the first part of `h + f(h) + g(h)`."""
@@ -346,12 +349,6 @@ class _Search:
             return False
         other = [origin in self._origins(value) for value in node.ins].index(False)
         return any(map(self.program.does_work, needed_alone(self.trace, graph, node, other)))
-
-    def _passes_gradient(self, origin: Value, path: Sequence[Node], branch: Value) -> bool:
-        """Whether one flows from `branch` back to `origin`, through real work."""
-        flow = _Flow(self.program, {origin}, set())
-        flow.through(path)
-        return branch in flow.worked
 
     def _unrelated(self, graph: Graph, node: Node) -> str | None:
         """Why a sum is listed all the same, if one side has work of its own."""
@@ -426,7 +423,7 @@ class _Search:
         ):
             return False
         origin = root(self.trace, stream)
-        return self._passes_gradient(origin, between(self.trace, origin, factor), factor)
+        return passes_gradient(self.program, origin, between(self.trace, origin, factor), factor)
 
 
 def _is_entrywise(node: Node) -> bool:
@@ -434,47 +431,6 @@ def _is_entrywise(node: Node) -> bool:
     if node.bodies:
         return all(_is_entrywise(inner) for body in node.bodies for inner in body.nodes)
     return any(node.name in names for names in (ops.ELEMENTWISE, ops.NEWER, ops.KEEPS_NUMBERS))
-
-
-@dataclasses.dataclass
-class _Flow:
-    """The values from which a gradient is `flowing` back. From those that are `worked`, by work."""
-
-    program: Program
-    flowing: set[Value]
-    worked: set[Value]
-
-    def through(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node.name in (ops.STOP_GRADIENT, *ops.ROUNDINGS):
-                continue
-            if self.flowing.isdisjoint(node.ins):
-                continue
-            # A custom derivative has a rule of its own, and a Ref may carry one in any way.
-            if node.name in (ops.SCAN, ops.COND, ops.SHARD_MAP) and not node.has_effects:
-                for body in node.bodies:
-                    self._through_body(node, body)
-                continue
-            outs = list(filter(self.program.is_inexact, node.outs))
-            self.flowing.update(outs)
-            if self.program.does_work(node) or not self.worked.isdisjoint(node.ins):
-                self.worked.update(outs)
-
-    def _through_body(self, node: Node, body: Graph) -> None:
-        """Until nothing changes, since a scan's step also reads what the last one handed on."""
-        before = None
-        while before != (now := (len(self.flowing), len(self.worked))):
-            before = now
-            for value in body.inputs:
-                self._hand(self.program.sources[value], value)
-            self.through(body.nodes)
-        for own, out in zip(body.outputs, node.outs, strict=True):
-            self._hand([own], out)
-
-    def _hand(self, sources: Sequence[Value], value: Value) -> None:
-        for values in (self.flowing, self.worked):
-            if not values.isdisjoint(sources):
-                values.add(value)
 
 
 def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:
