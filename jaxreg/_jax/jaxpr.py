@@ -7,6 +7,7 @@ along which axes it works entry by entry. tests/jax_/test_jaxpr.py fails if JAX 
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ MATMUL, RAGGED_MATMUL, CONVOLUTION = "dot_general", "ragged_dot_general", "conv_
 JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
 CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
-SIGN, SCATTER_SUB, TILE = "sign", "scatter-sub", "tile"
+SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
 DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
 # A body takes the operands one for one, but for the index of a cond.
@@ -73,7 +74,7 @@ UNCOUNTED = {
 ELEMENTWISE = {
     *(ADD, SUB, MUL, DIV, SELECT, NEGATE, MAX, MIN, REMAINDER, OR, AND, NOT, SHIFT_RIGHT),
     *(STOP_GRADIENT, *CASTS, *COMPARISONS, *ROUNDINGS),
-    *("add_any", "xor", "shift_left", "shift_right_arithmetic", "population_count", "clz"),
+    *(ADD_GRADIENTS, "xor", "shift_left", "shift_right_arithmetic", "population_count", "clz"),
     *("abs", "clamp", "pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "nextafter"),
     *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc", "erf_inv", "is_finite"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
@@ -116,6 +117,11 @@ def flops(name: str, params: Params, ins: Sequence[Shape], out: Shape) -> int:
 def has_effects(eqn: core.JaxprEqn) -> bool:
     # JAX marks collectives with an effect, but they may move like any other operation.
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def is_differentiated(scopes: str) -> bool:
+    """Whether an equation with that name stack was traced under `grad`, `jvp` or the like."""
+    return bool(re.search(r"\b(jvp|transpose)\(", scopes))
 
 
 def bind(eqn: core.JaxprEqn, *args: jax.Array) -> Sequence[jax.Array]:

@@ -29,6 +29,7 @@ from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Twin
 from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums, root
 from jaxreg._depth.model.tracing import Call, Trace
+from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
 
 _NOT_BY_ROWS = (
@@ -66,6 +67,11 @@ class Model:
         """Why the sum cannot be gated, or an empty string."""
         if read_marks(found.line.path):
             return "it is behind a gate of jaxreg's already. Use only one of the two"
+        if ops.is_differentiated(found.line.path):
+            return (
+                "fn takes a derivative through it, which its gate would not reach. Call "
+                "gate_residuals inside the function that is differentiated"
+            )
         if found in self._masks:
             return (
                 f"its branch already has a random mask for each example, at "

@@ -34,6 +34,7 @@ _ACROSS = "one side comes from the other only through other layers, as with a sh
 _NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
 _BACKWARDS = "the shortcut is subtracted from the branch"
 _PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
+_OF_GRADIENTS = "it adds two parts of a derivative that fn takes"
 _OTHER_WORK = "the branch's work does not read the shortcut, as with a scale from a condition"
 NO_WORK = "no matmul, convolution or pooling in the branch"
 UNWEIGHED = f"{NO_WORK}, which mixes entries in another way, such as by an FFT"
@@ -402,6 +403,8 @@ class _Search:
             pairs = itertools.permutations(enumerate(node.ins), 2)
             readings = (self._reading(graph, node, i, other, node) for (i, _), (_, other) in pairs)
             return _IN_KERNEL if any(isinstance(own, Sum) for own in readings) else None
+        if node.name == ops.ADD_GRADIENTS:
+            return _OF_GRADIENTS if self._unrelated(graph, node) else None
         if node.name == ops.MUL:
             return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
         if node.name not in (ops.STACK, ops.CONCATENATE):

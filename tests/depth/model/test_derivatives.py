@@ -1,0 +1,54 @@
+"""Derivatives that the model takes itself, and rules that it gives for its own."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import W, X, f, factors, gated, on
+from tests.helpers import assert_close, normal
+
+STACK = normal(2, 4, 4) / 2
+
+
+def unrolled(h, g=None):
+    for i, w in enumerate(STACK):
+        h = h + on(g, i, f(h, w))
+    return h
+
+
+def scanned(h):
+    return lax.scan(jax.checkpoint(lambda h, w: (h + f(h, w), None)), h, STACK)[0]
+
+
+def forces(model):
+    return jax.grad(lambda x: (model(x) ** 2).sum())
+
+
+def velocity(model):
+    return lambda x: jax.jvp(model, (x,), (x,))
+
+
+@pytest.mark.parametrize("derivative", [forces, velocity])
+@pytest.mark.parametrize("model", [unrolled, jax.jit(unrolled), scanned])
+def test_a_sum_that_the_model_differentiates_is_refused(derivative, model):
+    with pytest.raises(ValueError, match="takes a derivative through it"):
+        gated(derivative(model), X)
+
+
+@pytest.mark.parametrize("derivative", [forces, velocity])
+def test_a_derivative_around_the_gates_follows_them(derivative):
+    gates = [False, True]
+    actual = derivative(lambda x: gated(jax.jit(unrolled), x, gates=gates))
+    expected = derivative(lambda x: unrolled(x, factors(gates)))
+    assert_close(jax.jit(actual)(X), jax.jit(expected)(X))
+
+
+def test_a_derivative_may_be_a_branch_and_its_own_sums_are_listed():
+    def model(h, g=None):
+        return h - on(g, 0, jax.grad(lambda h: jnp.sin(h + f(h, W)).sum())(h))
+
+    assert "two parts of a derivative" in str(find_residuals(model, X))
+    actual = jax.jit(lambda x: gated(model, x, gates=[True]))(X)
+    assert_close(actual, jax.jit(model)(X, factors([True])))
