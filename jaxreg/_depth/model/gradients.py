@@ -1,7 +1,7 @@
 """Decides whether a gradient can flow back along a path of the graph, through real work.
 
 It flows through whatever gives floating-point numbers, but for a `stop_gradient` or a rounding.
-Scans and conditionals are opened, since one of those may stand inside.
+Loops and conditionals are opened, since one of those may stand inside.
 """
 
 import dataclasses
@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._jax import jaxpr as ops
+
+_OPENED = ops.SCAN, ops.WHILE, ops.COND, ops.SHARD_MAP
 
 
 def passes_gradient(program: Program, origin: Value, path: Sequence[Node], end: Value) -> bool:
@@ -32,8 +34,8 @@ class _Flow:
             if self.flowing.isdisjoint(node.ins):
                 continue
             # A custom derivative has a rule of its own, and a Ref may carry one in any way.
-            if node.name in (ops.SCAN, ops.COND, ops.SHARD_MAP) and not node.has_effects:
-                for body in node.bodies:
+            if node.name in _OPENED and not node.has_effects:
+                for body in node.bodies[-1:] if node.name == ops.WHILE else node.bodies:
                     self._through_body(node, body)
                 continue
             outs = list(filter(self.program.is_inexact, node.outs))

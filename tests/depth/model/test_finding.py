@@ -372,8 +372,9 @@ def nearest_code(z):
     [
         lambda z: z - lax.map(nearest_code, z),
         lambda z: z + lax.cond(z.sum() > 0, lambda: lax.stop_gradient(f(z) - z), lambda: 0 * z),
+        lambda z: z - lax.while_loop(lambda q: q.sum() > 99, nearest_code, z),
     ],
-    ids=["map", "cond"],
+    ids=["map", "cond", "while"],
 )
 def test_a_gradient_that_stops_inside_a_loop_or_a_conditional_makes_no_residual(model):
     table = find_residuals(model, X)
