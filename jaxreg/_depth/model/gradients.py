@@ -2,15 +2,45 @@
 
 It flows through whatever gives floating-point numbers, but for a `stop_gradient` or a rounding.
 Loops and conditionals are opened, since one of those may stand inside.
+
+A custom derivative may be either of those in disguise: an identity whose rule gives zero, or a
+search for the nearest code whose rule hands the gradient straight through. So where such a node
+would decide the matter, its backward pass is traced and read.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import enum
+import weakref
+from collections.abc import Iterable, Sequence
+
+import jax
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._jax import jaxpr as ops
 
 _OPENED = ops.SCAN, ops.WHILE, ops.COND, ops.SHARD_MAP
+
+
+class _Rule(enum.IntEnum):
+    """What a custom derivative gives to an operand."""
+
+    NOTHING = 0
+    ENTRY_BY_ENTRY = 1
+    MORE = 2
+
+
+_rules: weakref.WeakKeyDictionary[Node, dict[Value, _Rule]] = weakref.WeakKeyDictionary()
+
+
+def is_entrywise(node: Node) -> bool:
+    """Whether it is such as an activation is made of."""
+    if node.bodies:
+        return all(map(is_entrywise, _inside(node)))
+    return any(node.name in names for names in (ops.ELEMENTWISE, ops.NEWER, ops.KEEPS_NUMBERS))
+
+
+def _inside(node: Node) -> Iterable[Node]:
+    return (inner for body in node.bodies for inner in body.nodes)
 
 
 def passes_gradient(program: Program, origin: Value, path: Sequence[Node], end: Value) -> bool:
@@ -33,15 +63,34 @@ class _Flow:
                 continue
             if self.flowing.isdisjoint(node.ins):
                 continue
-            # A custom derivative has a rule of its own, and a Ref may carry one in any way.
+            # A Ref may carry a gradient in any way.
             if node.name in _OPENED and not node.has_effects:
                 for body in node.bodies[-1:] if node.name == ops.WHILE else node.bodies:
                     self._through_body(node, body)
                 continue
+            rule = self._rule(node)
+            if rule is _Rule.NOTHING:
+                continue
             outs = list(filter(self.program.is_inexact, node.outs))
             self.flowing.update(outs)
-            if self.program.does_work(node) or not self.worked.isdisjoint(node.ins):
+            works = rule is _Rule.MORE and self.program.does_work(node)
+            if works or not self.worked.isdisjoint(node.ins):
                 self.worked.update(outs)
+
+    def _rule(self, node: Node) -> _Rule:
+        """The most that an operand on the path gets. Few rules are worth the time of a trace."""
+        if node.name not in (ops.CUSTOM_JVP, ops.CUSTOM_VJP) or node.has_effects:
+            return _Rule.MORE
+        is_identity = all(inner.name in ops.KEEPS_NUMBERS for inner in _inside(node))
+        is_first_work = self.program.does_work(node) and self.worked.isdisjoint(node.ins)
+        if not (is_identity or is_first_work):
+            return _Rule.MORE
+        if node not in _rules:
+            try:
+                _rules[node] = _read_rule(self.program, node)
+            except Exception:  # A rule may raise anything, and need not work until it is used.
+                _rules[node] = {}
+        return max(_rules[node].get(v, _Rule.MORE) for v in self.flowing.intersection(node.ins))
 
     def _through_body(self, node: Node, body: Graph) -> None:
         """Until nothing changes, since a scan's step also reads what the last one handed on."""
@@ -58,3 +107,35 @@ class _Flow:
         for values in (self.flowing, self.worked):
             if not values.isdisjoint(sources):
                 values.add(value)
+
+
+def _read_rule(program: Program, node: Node) -> dict[Value, _Rule]:
+    """Traces the backward pass, and follows the results' gradients to each operand."""
+    own = node.ins[ops.closed_over(node.eqn) :]
+    varied = list(dict.fromkeys(filter(program.is_inexact, own)))
+    results = list(filter(program.is_inexact, node.outs))
+
+    def backward(args: list[jax.Array], cotangents: list[jax.Array]) -> Sequence[jax.Array]:
+        given = dict(zip(node.ins, args, strict=True))
+
+        def forward(*changed: jax.Array) -> list[jax.Array]:
+            operands = given | dict(zip(varied, changed, strict=True))
+            outs = node(*(operands[value] for value in node.ins))
+            return [outs[node.outs.index(value)] for value in results]
+
+        return jax.vjp(forward, *(given[value] for value in varied))[1](cotangents)
+
+    types = [program.types[value] for value in node.ins]
+    cotangent_types = [program.types[value].to_ct_aval() for value in results]
+    with node.eqn.ctx.manager, ops.readable_programs():
+        traced = Program(jax.make_jaxpr(backward)(types, cotangent_types))
+    reached = traced.downstream(traced.graph.inputs[len(types) :])
+
+    def rule(gradient: Value) -> _Rule:
+        way = reached & traced.upstream([gradient])
+        if not way:
+            return _Rule.NOTHING
+        nodes = (traced.maker[value] for value in way if value in traced.maker)
+        return _Rule.ENTRY_BY_ENTRY if all(map(is_entrywise, nodes)) else _Rule.MORE
+
+    return dict(zip(varied, map(rule, traced.graph.outputs), strict=True))

@@ -17,7 +17,7 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jaxreg._depth.model.gradients import passes_gradient
+from jaxreg._depth.model.gradients import is_entrywise, passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -289,7 +289,7 @@ class _Search:
         alone = needed_alone(self.trace, graph, node, position)
         if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
             return _OTHER_WORK
-        return NO_WORK if all(map(_is_entrywise, path)) else UNWEIGHED
+        return NO_WORK if all(map(is_entrywise, path)) else UNWEIGHED
 
     def _source(self, value: Value, by: Collection[str] = ops.KEEPS_NUMBERS | ops.PICKS) -> Value:
         while node := self.program.made_by(value, *by):
@@ -427,13 +427,6 @@ class _Search:
             return False
         origin = root(self.trace, stream)
         return passes_gradient(self.program, origin, between(self.trace, origin, factor), factor)
-
-
-def _is_entrywise(node: Node) -> bool:
-    """Whether it is such as an activation is made of."""
-    if node.bodies:
-        return all(_is_entrywise(inner) for body in node.bodies for inner in body.nodes)
-    return any(node.name in names for names in (ops.ELEMENTWISE, ops.NEWER, ops.KEEPS_NUMBERS))
 
 
 def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:

@@ -52,3 +52,51 @@ def test_a_derivative_may_be_a_branch_and_its_own_sums_are_listed():
     assert "two parts of a derivative" in str(find_residuals(model, X))
     actual = jax.jit(lambda x: gated(model, x, gates=[True]))(X)
     assert_close(actual, jax.jit(model)(X, factors([True])))
+
+
+def with_vjp(fn, backward):
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(lambda z, w: (fn(z, w), w), lambda w, g: (backward(g, w), None))
+    return lambda z: custom(z, jnp.asarray(W))
+
+
+def with_jvp(fn, tangent):
+    custom = jax.custom_jvp(lambda z: fn(z, jnp.asarray(W)))
+    custom.defjvps(lambda t, *_: tangent(t))
+    return custom
+
+
+def nearest_code(z, codes):
+    return codes[(z @ codes.T).argmax(-1)]
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        with_vjp(nearest_code, lambda g, _: g),
+        with_vjp(f, lambda g, _: g.clip(-1, 1)),
+        with_jvp(nearest_code, lambda t: t),
+        lambda z: with_vjp(lambda z, _: z, lambda *_: None)(f(z)),
+        lambda z: with_jvp(lambda z, _: z, jnp.zeros_like)(f(z)),
+    ],
+    ids=["vjp", "clipped", "jvp", "stopped vjp", "stopped jvp"],
+)
+def test_a_rule_that_goes_around_the_work_makes_no_residual(branch):
+    table = find_residuals(lambda z: z - branch(z), X)
+    assert not table and "passes no gradient" in str(table)
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        with_vjp(lambda z, w: z.round() @ w, lambda g, w: g.round() @ w.T),
+        lambda z: with_vjp(nearest_code, lambda g, _: g)(f(z)),
+        lambda z: f(with_vjp(nearest_code, lambda g, _: g)(z)),
+        lambda z: with_vjp(lambda z, _: z, lambda g, _: -g)(f(z)),
+    ],
+    ids=["quantised matmul", "work before", "work after", "reversed"],
+)
+def test_a_rule_that_passes_a_gradient_through_work_is_gated(branch):
+    actual = jax.grad(lambda x: gated(lambda z: z + branch(z), x, gates=[True]).sum())
+    expected = jax.grad(lambda z: (z + branch(z) / 0.8).sum())
+    assert_close(jax.jit(actual)(X), jax.jit(expected)(X))
