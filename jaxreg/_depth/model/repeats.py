@@ -6,6 +6,8 @@ reads slices of `x` can only be over time. Any other repetition may also be a st
 so it is only marked here, and the caller must choose.
 
 A *weight* is an operand of real work that does not depend on `x`, where another operand does.
+A step may have none, as in a Newton-Schulz iteration. It is repeated if no layer comes between its
+runs, which tells it from a pooling that each layer has beside its weights.
 """
 
 import collections
@@ -16,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.sums import Item, Sum, Sums
+from jaxreg._depth.model.sums import Item, Sum, Sums, between
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -93,10 +95,28 @@ def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
         ):
             if not program.downstream(_last(earlier).outs).isdisjoint(_nodes(later)[0].ins):
                 repeated += [earlier, later]
+        weightless = [item for item in items if isinstance(item, Sum) and not weights[item]]
+        repeated += _repeated_without_weights(trace, weightless)
         for scan in items:
             if isinstance(scan, Node) and scan.scan.length > 1:
                 repeated += _repeated_by(trace, sums, scan)
     return {found for item in repeated for found in sums.within(item)}
+
+
+def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum]:
+    for earlier, later in itertools.pairwise(sums):
+        way = between(trace, earlier.total, later.total)
+        if way and not weights_of(trace, way):
+            first, second = _arrays(trace, earlier.path), _arrays(trace, later.path)
+            names = _names(trace.program, first | second)
+            if set(map(names.get, first)) == set(map(names.get, second)):
+                yield from (earlier, later)
+
+
+def _arrays(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
+    """What may be parameters but no weights, such as integers or a matrix that `x` scales."""
+    operands = {value for node in nodes if trace.reads_x(node) for value in node.ins}
+    return set(filter(trace.program.shape, operands - trace.from_x - trace.from_draws))
 
 
 def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
@@ -104,8 +124,9 @@ def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
     same, (carry, _) = _same_in_each_step(trace, scan), scan.scan.results(body.outputs)
     for item in sums.items[body]:
         weights = weights_of(trace, _nodes(item))
+        applied = weights or weights_of(trace, body.nodes) | _arrays(trace, _nodes(item))
         is_carried = not _made_from(body, set(_last(item).outs)).isdisjoint(carry)
-        if weights and weights <= same and is_carried:
+        if applied <= same and is_carried:
             yield item
 
 

@@ -418,3 +418,44 @@ def test_the_sums_of_an_activation_or_a_rotation_are_not_listed():
         return jax.nn.gelu(x + f(keys * DT + jnp.roll(keys, 1, -1) * DT))
 
     assert "Passed over" not in str(find_residuals(model, X))
+
+
+def newton_schulz(z):
+    return 1.5 * z - 0.5 * z @ z.mT @ z
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda z: newton_schulz(newton_schulz(newton_schulz(z))),
+        lambda z: lax.fori_loop(0, 3, lambda _, z: newton_schulz(z), z),
+    ],
+    ids=["unrolled", "loop"],
+)
+def test_the_steps_of_a_solver_with_no_weights_are_not_taken_for_layers(solve):
+    def model(x, g=None):
+        return x + on(g, 0, solve(f(x) / 4))
+
+    with pytest.raises(ValueError, match="steps of a recurrence or a solver"):
+        gated(model, X)
+    blocks = functools.partial(gated, model, where=lambda found: not found.repeats, gates=[True])
+    assert_close(jax.jit(blocks)(X), jax.jit(model)(X, factors([True])))
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h, w: (lambda h: h + f(h, w))(h + h @ h.mT @ h),
+        lambda h, w: h + h @ (w * h.mean(1, keepdims=True)),
+    ],
+    ids=["mixer", "modulated"],
+)
+def test_layers_with_parameters_of_their_own_do_not_repeat(layer, is_scanned):
+    def model(x):
+        if is_scanned:
+            return lax.scan(lambda h, w: (layer(h, w), None), x, OTHERS)[0]
+        return functools.reduce(layer, OTHERS, x)
+
+    table = find_residuals(model, X)
+    assert len(table) >= 3 and not any(found.repeats for found in table)
