@@ -13,7 +13,8 @@ its stream starts and ends on the way to the branch's result, and it has less of
 from collections.abc import Collection, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.sums import Item, Sum, Sums, between, root
+from jaxreg._depth.model.paths import between, root
+from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 

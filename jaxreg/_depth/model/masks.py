@@ -18,7 +18,8 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
-from jaxreg._depth.model.sums import Sum, Sums, between, find_sums, needed_alone, root
+from jaxreg._depth.model.paths import between, needed_alone, root
+from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks

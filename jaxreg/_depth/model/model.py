@@ -1,11 +1,12 @@
 """The line of passes, from a model's code to the plan by which it runs behind gates.
 
-`tracing` makes a graph of the model. `sums` finds the residuals in it, `repeats` sets aside those
-that are steps in time, `levels` chooses among those that enclose one another, and `masks` finds
-those that the model drops by itself. That makes a `Model`. Once the caller has chosen and grouped
-the sums, `owners` and `leaves` say what each gate skips, and `depth` which scans can leave out
-whole steps. That makes a `Division`. For gates on rows, `batch` finds the examples, and `resizing`
-or `retracing` runs a branch on fewer of them. `rewrite` runs it all.
+`tracing` makes a graph of the model. `sums` finds the residuals in it, with the help of `paths`,
+`gradients` and `carries`, and `reasons` says why it passes others over. `repeats` sets aside the
+residuals that are steps in time, `levels` chooses among those that enclose one another, and `masks`
+finds those that the model drops by itself. That makes a `Model`. Once the caller has chosen and
+grouped the sums, `owners` and `leaves` say what each gate skips, and `depth` which scans can leave
+out whole steps. That makes a `Division`. For gates on rows, `batch` finds the examples, and
+`resizing` or `retracing` runs a branch on fewer of them. `rewrite` runs it all.
 """
 
 import collections
@@ -24,10 +25,11 @@ from jaxreg._depth.model.graph import Graph, Node, Value, own_line
 from jaxreg._depth.model.levels import one_level
 from jaxreg._depth.model.masks import own_masks
 from jaxreg._depth.model.owners import Plan, Unit, divide
+from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Twin
-from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums, root
+from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Call, Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks

@@ -18,7 +18,8 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.sums import Item, Sum, Sums, between
+from jaxreg._depth.model.paths import between
+from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 

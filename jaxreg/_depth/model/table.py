@@ -18,8 +18,9 @@ from jaxreg._depth.model.depth import Obstacle
 from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.reasons import NO_WORK, UNWEIGHED
 from jaxreg._depth.model.repeats import identity, weights_of
-from jaxreg._depth.model.sums import NO_WORK, UNWEIGHED, Sum
+from jaxreg._depth.model.sums import Sum
 from jaxreg._depth.model.tracing import with_state
 
 Where = Callable[["FoundResidual"], bool] | None

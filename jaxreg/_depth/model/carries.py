@@ -1,0 +1,67 @@
+"""Decides which layers of a scan hand on `(stream, branch)`, for the next step to add.
+
+Gating the branch as it is handed on equals gating that sum, if every use of it is such a sum. So
+the branch is followed into the next step, out of the scan, and into any later scan.
+"""
+
+import collections
+
+from jaxreg._depth.model.graph import HAND_ON, Node, Value
+from jaxreg._depth.model.paths import root
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+
+class Carries:
+    """The nodes that hand a value on to a scan's carry, each with those that stand beside it."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.program = trace, trace.program
+        self._siblings: dict[object, list[Node]] = collections.defaultdict(list)
+        for node in trace.program.maker.values():
+            if node.name == HAND_ON and self._is_carry(node):
+                self._siblings[id(node.eqn), id(node.place)].append(node)
+
+    def _is_carry(self, node: Node) -> bool:
+        """A first carry is a scan's operand. A later one goes to the next step, and to the end."""
+        (value,) = node.outs
+        return bool(self.program.users[value]) or len(self.program.sinks[value]) == 2
+
+    def _others(self, node: Node) -> list[Node]:
+        siblings = self._siblings.get((id(node.eqn), id(node.place)), [])
+        return [other for other in siblings if other is not node] if node in siblings else []
+
+    def partner(self, node: Node) -> tuple[Value, Node] | None:
+        """The stream that this carry is later added to, and one such addition."""
+        for other in self._others(node):
+            additions: list[Node] = []
+            if self._follow(other, node, additions, set()) and additions:
+                return other.ins[0], additions[0]
+        return None
+
+    def _follow(self, stream: Node, branch: Node, additions: list[Node], seen: set[Node]) -> bool:
+        if branch in seen:
+            return True
+        seen.add(branch)
+        streams, branches = (self.program.sinks[node.outs[0]] for node in (stream, branch))
+        pairs = zip(streams, branches, strict=True)
+        return all(self._only_added(one, other, additions, seen) for one, other in pairs)
+
+    def _only_added(
+        self, stream: Value, branch: Value, additions: list[Node], seen: set[Node]
+    ) -> bool:
+        trace = self.trace
+        if branch in trace.graph.outputs:
+            return False
+        for user in filter(trace.is_main, self.program.users[branch]):
+            if user.name == HAND_ON:
+                beside = [n for n in self._others(user) if root(trace, n.ins[0]) == stream]
+                is_added = bool(beside) and self._follow(beside[0], user, additions, seen)
+            elif self.program.holder(user.outs[0]) == branch:
+                is_added = self._only_added(stream, user.outs[0], additions, seen)
+            else:
+                is_added = user.name == ops.ADD and stream in (root(trace, v) for v in user.ins)
+                additions.append(user)
+            if not is_added:
+                return False
+        return True

@@ -1,0 +1,88 @@
+"""Says what a value holds, what lies between two values, and what one operand alone needs.
+
+The passes that judge a sum all ask these questions of the graph.
+"""
+
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+
+def root(trace: Trace, value: Value) -> Value:
+    """The earliest value that `value` holds, perhaps times a factor that does not depend on `x`."""
+    while (earlier := _unscaled(trace, value)) is not None:
+        value = earlier
+    return value
+
+
+def _unscaled(trace: Trace, value: Value) -> Value | None:
+    program = trace.program
+    if (holder := program.holder(value)) is not None:
+        return holder
+    node = program.made_by(value, ops.MUL, ops.DIV, ops.SELECT, ops.NEGATE)
+    if node is None:
+        return None
+    if node.name == ops.SELECT:  # Under vmap, a cond chooses between v and stop_gradient(v).
+        for case in node.ins[1:]:
+            stop = program.made_by(case, ops.STOP_GRADIENT)
+            if stop and set(node.ins[1:]) == {case, *stop.ins}:
+                return stop.ins[0]
+    varying = [i for i, operand in enumerate(node.ins) if operand in trace.from_x]
+    if len(varying) != 1 or (node.name, varying[0]) in ((ops.DIV, 1), (ops.SELECT, 0)):
+        return None
+    source = node.ins[varying[0]]
+    return source if program.size(source) == program.size(value) else None
+
+
+def source_of(
+    program: Program, value: Value, by: Collection[str] = ops.KEEPS_NUMBERS | ops.PICKS
+) -> Value:
+    """The value from which this one is made `by` those operations alone."""
+    while node := program.made_by(value, *by):
+        value = node.ins[0]
+    return value
+
+
+def needed_alone(trace: Trace, graph: Graph, node: Node, position: int) -> Iterator[Node]:
+    """The nodes whose every way to the model's result is through that operand, the last first."""
+    program, inside = trace.program, {node}
+    others = {value for i, value in enumerate(node.ins) if i != position}
+    waiting, seen = [-node.ins[position]], set()
+    while waiting:  # In falling order, so that every user of a value is settled before it.
+        maker = program.maker.get(-heapq.heappop(waiting))
+        if maker is None or maker in seen:
+            continue
+        seen.add(maker)
+        outs = [value for value in maker.outs if value in trace.main]
+        users = (user for value in outs for user in program.users[value] if trace.is_main(user))
+        is_shared = any(value in others or value in graph.outputs for value in outs)
+        if not is_shared and inside.issuperset(users):
+            inside.add(maker)
+            yield maker
+            for value in maker.ins:
+                heapq.heappush(waiting, -value)
+
+
+def between(trace: Trace, origin: Value, end: Value) -> list[Node]:
+    """The nodes on any path from one value to another of the same graph, in order."""
+    behind, waiting = set(), [end]
+    while waiting:
+        value = waiting.pop()
+        maker = trace.program.maker.get(value)
+        if value > origin and maker and maker not in behind:
+            behind.add(maker)
+            waiting += maker.ins
+    return onwards(origin, sorted(behind, key=lambda node: node.outs[0]))
+
+
+def onwards(origin: Value, nodes: Sequence[Node]) -> list[Node]:
+    """Those of `nodes` that can be reached from `origin` without leaving them."""
+    reached, path = {origin}, []
+    for node in nodes:
+        if not reached.isdisjoint(node.ins):
+            reached.update(node.outs)
+            path.append(node)
+    return path

@@ -1,0 +1,163 @@
+"""Decides whether a node that is no residual is listed as passed over, and for what reason.
+
+A sum is listed if one side has real work of its own, and another node if it may stand for a
+residual sum, as `h * (1 + f(h))` does. A reason only goes into the table, and changes no gate.
+"""
+
+from collections.abc import Sequence
+
+from jaxreg._depth.model.carries import Carries
+from jaxreg._depth.model.gradients import is_entrywise, passes_gradient
+from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.paths import between, needed_alone, root, source_of
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+_UNRELATED = "neither side is computed from the other, as with a projected shortcut"
+CONSTANT = "the shortcut does not depend on x, as with learned queries or an input that is not in x"
+_THROUGH_REF = "one side passes through a Ref"
+_FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
+_STACKED = "the terms are stacked and then summed, and not added with +"
+IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
+ACROSS = "one side comes from the other only through other layers, as with a shared bias"
+NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
+_BACKWARDS = "the shortcut is subtracted from the branch"
+_PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
+_OF_GRADIENTS = "it adds two parts of a derivative that fn takes"
+OTHER_WORK = "the branch's work does not read the shortcut, as with a scale from a condition"
+NO_WORK = "no matmul, convolution or pooling in the branch"
+UNWEIGHED = f"{NO_WORK}, which mixes entries in another way, such as by an FFT"
+
+
+class Reasons:
+    """Before it is asked about a node in a body, it must `note_givers` of that body."""
+
+    def __init__(self, trace: Trace, carries: Carries) -> None:
+        self.trace, self.program, self._carries = trace, trace.program, carries
+        self._handed: dict[Value, tuple[Graph, Node, int]] = {}  # Who gives a body an input.
+
+    def note_givers(self, graph: Graph, node: Node) -> None:
+        """A call's operand, or the last step's carry. One with a partner is read as a sum there."""
+        program = self.program
+        if node.name in ops.CALLS:
+            for value in (value for body in node.bodies for value in body.inputs):
+                self._handed[value] = graph, node, node.ins.index(program.sources[value][0])
+        elif node.name == ops.SCAN:
+            (body,) = node.bodies
+            carry, last = node.scan.operands(body.inputs)[1], node.scan.results(body.outputs)[0]
+            for value, giver in zip(carry, map(program.maker.__getitem__, last), strict=True):
+                if not self._carries.partner(giver):
+                    self._handed[value] = body, giver, 0
+
+    def workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str:
+        """Why a sum is none if its branch reads the shortcut, but by a path with no real work."""
+        alone = needed_alone(self.trace, graph, node, position)
+        if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
+            return OTHER_WORK
+        return NO_WORK if all(map(is_entrywise, path)) else UNWEIGHED
+
+    def is_shared_start(self, shortcut: Value, branch: Value) -> bool:
+        """Whether all examples share the shortcut, as they do learned queries under `vmap`.
+
+        A bias or a mask that is used again also leads to the branch, but only by being added.
+        """
+        trace, program = self.trace, self.program
+        if shortcut in trace.from_x or branch not in trace.from_x or not program.shape(shortcut):
+            return False
+        source = source_of(program, shortcut, ops.KEEPS_NUMBERS)
+        if len(program.users[source]) < 2:
+            return False
+
+        def adds_it(node: Node) -> bool:
+            is_added = node.name == ops.ADD and trace.reads_x(node)
+            return is_added and source in (
+                source_of(program, v, ops.KEEPS_NUMBERS) for v in node.ins
+            )
+
+        path = [node for node in between(trace, source, branch) if not adds_it(node)]
+        return passes_gradient(self.program, source, path, branch)
+
+    def unrelated(self, graph: Graph, node: Node) -> str | None:
+        """Why a sum is listed all the same, if one side has work of its own."""
+        sides = 0, len(node.ins) - 1
+        if not all(node.ins[side] in self.trace.from_x for side in sides):
+            return None
+        for side in sides:
+            for own in needed_alone(self.trace, graph, node, side):
+                if own.name == ops.READ_REF:
+                    return _THROUGH_REF
+                if self.program.does_work(own):
+                    is_backwards = node.name == ops.SUB and between(
+                        self.trace, root(self.trace, node.ins[1]), node.ins[0]
+                    )
+                    return _BACKWARDS if is_backwards else _UNRELATED
+        if any(self._has_work(graph, node, side) for side in sides):
+            return _FROM_OUTSIDE
+        is_stream = node.name == ops.ADD and self.program.shape(node.outs[0])
+        return _UNRELATED if is_stream and self._differ_by_work(*node.ins) else None
+
+    def _differ_by_work(self, one: Value, other: Value) -> bool:
+        """Whether real work leads to only one of the two, whatever else may need that work."""
+        leads_to = {one: {one}, other: {other}}
+        while one != other and any(len(ends) == 1 for ends in leads_to.values()):
+            value = max(leads_to)  # All that reads it has been seen.
+            ends, maker = leads_to.pop(value), self.program.maker.get(value)
+            if maker and len(ends) == 1 and self.program.does_work(maker):
+                return True
+            for operand in self.trace.from_x.intersection(maker.ins if maker else ()):
+                leads_to[operand] = leads_to.get(operand, set()) | ends
+        return False
+
+    def _has_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:
+        """Whether that operand alone needs real work, or is handed some from before its body."""
+        alone = set(needed_alone(self.trace, graph, node, position))
+        if any(map(self.program.does_work, alone)):
+            return True
+        read = {node.ins[position], *(value for own in alone for value in own.ins)}
+        others = {value for i, value in enumerate(node.ins) if i != position}
+        return depth > 0 and any(
+            self._has_work(*self._handed[value], depth - 1)
+            for value in (read - others) & self._handed.keys() & self.trace.from_x
+            # What both sides come from is neither's own, as in a softmax's `s - max(s)`.
+            if not any(between(self.trace, value, other) for other in others)
+        )
+
+    def disguised(self, graph: Graph, node: Node) -> str | None:
+        """Why a node that is no addition is listed, if it may stand for a residual sum."""
+        program = self.program
+        if node.name == ops.ADD_GRADIENTS:
+            return _OF_GRADIENTS if self.unrelated(graph, node) else None
+        if node.name == ops.MUL:
+            return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
+        if node.name not in (ops.STACK, ops.CONCATENATE):
+            return None
+        axis = ops.joined_axis(node.name, node.params)
+        terms = [i for i, value in enumerate(node.ins) if value in self.trace.from_x]
+        is_stack = program.shape(node.outs[0])[axis] == len(node.ins)
+        if is_stack and len(terms) > 1 and _is_summed(program, node.outs[0], axis):
+            return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
+        return None
+
+    def _grows(self, stream: Value, factor: Value) -> bool:
+        """Whether the factor is a number plus a branch of the stream."""
+        added = self.program.made_by(factor, ops.ADD, ops.SUB)
+        if (
+            added is None
+            or stream not in self.trace.from_x
+            or all(map(self.program.shape, added.ins))
+        ):
+            return False
+        origin = root(self.trace, stream)
+        return passes_gradient(self.program, origin, between(self.trace, origin, factor), factor)
+
+
+def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:
+    """Whether that axis is summed over, at once or after a few steps such as a weighting."""
+    for user in program.users[value] if depth else ():
+        place = user.ins.index(value)
+        if any(axes[place] == axis for axes in ops.summed_axes(user.name, user.params)):
+            return True
+        onwards = (link.outs[0] for link in program.links(user) if link.ins[place] == axis)
+        if any(_is_summed(program, user.outs[0], own, depth - 1) for own in onwards):
+            return True
+    return False
