@@ -305,14 +305,15 @@ class Program:
         self, graph: Graph, eqn: core.JaxprEqn, operands: list[Value], place: Place
     ) -> list[Value]:
         scan, inside = ops.Scan.of(eqn), Place((*place.calls, eqn))
-        shared, first, stacks = scan.operands(operands)
-        first = [self.handed_on(graph, value, eqn, place) for value in first]
+        shared, given, stacks = scan.operands(operands)
+        first = [self.handed_on(graph, value, eqn, place) for value in given]
         body = self._graph(ops.programs(eqn)[0], inside)
         last, slices = scan.results(body.outputs)
         _, carry, sliced = scan.operands(body.inputs)
         # What is only passed through, as NNX does with the weights, goes around the scan.
         stack_of = dict(zip(sliced, stacks, strict=True))
-        passed = [*[None] * scan.carried, *map(stack_of.get, slices)]
+        passed = [given[i] if last[i] == carry[i] else None for i in range(scan.carried)]
+        passed += map(stack_of.get, slices)
         body.outputs = [self.handed_on(body, value, eqn, inside) for value in (*last, *slices)]
         ins, avals = [*shared, *first, *stacks], [var.aval for var in eqn.outvars]
         node = self._node(graph, ops.SCAN, eqn, ins, avals, place)

@@ -47,8 +47,8 @@ def scans_over_time(trace: Trace) -> set[Node]:
 
 def _is_time(trace: Trace, scan: Node) -> bool:
     (body,) = scan.bodies
-    _, carry, slices = scan.scan.operands(body.inputs)
-    changing = _made_from(body, {*carry, *slices})
+    _, _, slices = scan.scan.operands(body.inputs)
+    changing = _made_from(body, _changing_inputs(trace.program, scan))
     counters = changing - trace.from_x
     picked = [
         node.ins[0]
@@ -64,14 +64,27 @@ def _is_time(trace: Trace, scan: Node) -> bool:
 def _same_in_each_step(trace: Trace, scan: Node) -> set[Value]:
     """The body's values that stay the same, or are one matrix times a changing `dt`."""
     program, (body,) = trace.program, scan.bodies
-    _, carry, slices = scan.scan.operands(body.inputs)
+    inputs = _changing_inputs(program, scan)
     values = {value for node in body.nodes for value in node.ins}
-    changing = _made_from(body, {*carry, *slices})
+    changing = _made_from(body, inputs)
     looked_up = {node.outs[0] for node in body.nodes if node.name in ops.LOOKUPS} & changing
     matrices = {value for value in (*values, *looked_up) if len(program.shape(value)) > 1}
-    own = _made_from(body, matrices & {*carry, *slices, *looked_up})
+    own = _made_from(body, matrices & (inputs | looked_up))
     shared = _made_from(body, {v for v in matrices - changing if v not in program.maker})
     return (values - changing) | (shared - own)
+
+
+def _changing_inputs(program: Program, scan: Node) -> set[Value]:
+    """The slices, and the carries but for those that a step only hands on, as it may weights."""
+    (body,) = scan.bodies
+    _, carry, slices = scan.scan.operands(body.inputs)
+    changing = set(slices)
+    for first, last in zip(carry, scan.scan.results(body.outputs)[0], strict=True):
+        while (holder := program.holder(last)) is not None:
+            last = holder
+        if last != first:
+            changing.add(first)
+    return changing
 
 
 def _made_from(graph: Graph, values: set[Value]) -> set[Value]:

@@ -459,3 +459,20 @@ def test_layers_with_parameters_of_their_own_do_not_repeat(layer, is_scanned):
 
     table = find_residuals(model, X)
     assert len(table) >= 3 and not any(found.repeats for found in table)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_weights_that_a_scan_hands_on_in_its_carry_are_the_same_in_each_step(wrap):
+    @wrap
+    def step(carry, x):
+        h, w = carry
+        return (h + f(h if x is None else h + x, w), w), None
+
+    def solve(carry, x=None):
+        return lax.scan(step, (carry[0] if x is None else carry[0] * x, carry[1]), length=2)
+
+    for cell in (step, solve):
+        table = find_residuals(lambda x, cell=cell: lax.scan(cell, (x[0], W), x)[0][0], X)
+        assert not table and "inside a scan over time" in str(table)
+    table = find_residuals(lambda x: solve((x + f(x, OTHERS[0]), W))[0][0], X)
+    assert [found.repeats for found in table] == [False, True, True]
