@@ -64,15 +64,15 @@ def follow_leaves(
     staying = {leaf.new for leaf in trace.leaves if sources[leaf.new]}
     moving = {leaf.new for leaf in trace.leaves} - staying
     copies = [set(_copies(trace, leaf)) for leaf in staying]
-    stored = set().union(*copies)
+    stored, running = set().union(*copies), _running(trace, staying)
     others = moving | trace.main.intersection(trace.graph.outputs)
     for leaf in trace.leaves if staying else ():
         served: set[Value] = set()
         if leaf.new in moving:
             if leaf.old is None or not program.users[leaf.old]:
                 continue
-            # The result may read it by way of those leaves, as it reads a running mean.
-            served = program.downstream([leaf.old], stop=stored)
+            # The result may read it by way of a running mean, but of no mere record.
+            served = program.downstream([leaf.old], stop=running)
             if stored.isdisjoint(served) or not served.isdisjoint(others - {leaf.new}):
                 continue
             served.update(*(own for own in copies if not own.isdisjoint(served)))
@@ -86,6 +86,17 @@ def follow_leaves(
             )
         _Splitter(trace, sums, together, leaves, served).split(trace.graph, leaf.new, leaf.old)
     return leaves
+
+
+def _running(trace: Trace, staying: Collection[Value]) -> set[Value]:
+    """The copies of the leaves that carry earlier calls forward, as a running mean does.
+
+    A leaf that is sown or overwritten only records what the branch computes anyway.
+    """
+    replaced = {leaf.new: leaf.old for leaf in trace.leaves if leaf.old is not None}
+    olds = [old for new, old in replaced.items() if new in staying]
+    leaves = trace.program.downstream(olds).intersection(staying, replaced)
+    return {copy for leaf in leaves for copy in _copies(trace, leaf)}
 
 
 def _copies(trace: Trace, value: Value) -> Iterator[Value]:

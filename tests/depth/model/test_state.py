@@ -322,3 +322,28 @@ def test_the_count_behind_a_mean_stays_though_a_conditional_makes_both():
 
     old = jnp.float32(1), jnp.float32(2)
     assert gated(model, X, state=old, gates=[False])[1] == old
+
+
+def test_a_counter_moves_on_though_the_branch_that_reads_it_records_its_result():
+    def model(h, state):
+        y = f(h) * jnp.minimum(state[0] / 10, 1)
+        return h + y, (state[0] + 1, y)
+
+    assert_close(gated(model, X, state=(3, X), gates=[False])[1], (4, X))
+
+
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+def test_a_random_stream_moves_on_though_each_branch_sows_its_result():
+    nnx = pytest.importorskip("flax.nnx")
+    from jaxreg.nnx import gate_residuals
+
+    def model(module, h, rngs):
+        for w in WEIGHTS:
+            y = nnx.Dropout(0.5)(f(h, w), rngs=rngs)
+            module.sow(nnx.Intermediate, "outputs", y)
+            h = h + y
+        return h
+
+    rngs, options = nnx.Rngs(dropout=0), {"rate": 0.2, "mode": "batch", "deterministic": False}
+    gate_residuals(None, model, nnx.Dropout(0), X, rngs, gates=GATES, **options)
+    assert rngs.dropout.count[...] == 3
