@@ -154,7 +154,7 @@ class _Splitter:
         if not sums or node is None:
             return
         items = self.sums.items[graph]
-        has_one_gate = not sums.isdisjoint(items) and any(sums <= run for run in self.together)
+        has_one_gate = not sums.isdisjoint(items) and self._share_gate(sums)
         if not has_one_gate or (old is not None and self._has_ungated_part(value, old)):
             if node in items and self._into_scan(graph, node, value, old):
                 return
@@ -163,10 +163,27 @@ class _Splitter:
             earlier = self._earlier_version(node, old)
             if earlier is not None:
                 self.split(graph, earlier, old)
+                if (subtotal := self._subtotal(node, earlier)) is not None:
+                    self.split(graph, subtotal, None)
+                    return
                 rest = (self._sums(graph, v) for v in node.ins if v != earlier)
                 sums, old = _NONE.union(*rest), earlier
         if sums:
             self.leaves.writes[value] = Write(sums, old)
+
+    def _share_gate(self, sums: frozenset[Sum]) -> bool:
+        return any(sums <= run for run in self.together)
+
+    def _subtotal(self, node: Node, earlier: Value) -> Value | None:
+        """`a + b` in `earlier + (a + b)`, if its terms have several gates. A dropped one adds 0."""
+        program = self.trace.program
+        added = node.ins[1] if node.ins[0] == earlier else node.ins[0]
+        if node.name != ops.ADD or not program.made_by(added, ops.ADD):
+            return None
+        sums = self.leaves.sources.get(added)
+        is_own = added not in self.trace.main and self._is_own(added, node)
+        is_alike = program.shape(added) == program.shape(node.outs[0])
+        return added if sums and not self._share_gate(sums) and is_own and is_alike else None
 
     def _sums(self, graph: Graph, value: Value) -> frozenset[Sum]:
         sources = self.leaves.sources

@@ -2,12 +2,14 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import jaxreg.linen
 from jaxreg.analysis import find_residuals
 from tests.depth.model.common import HALF, W, X, f, factors, gated, on, work
 from tests.helpers import assert_close, normal
@@ -347,3 +349,37 @@ def test_a_random_stream_moves_on_though_each_branch_sows_its_result():
     rngs, options = nnx.Rngs(dropout=0), {"rate": 0.2, "mode": "batch", "deterministic": False}
     gate_residuals(None, model, nnx.Dropout(0), X, rngs, gates=GATES, **options)
     assert rngs.dropout.count[...] == 3
+
+
+def terms(h):
+    """Each branch gives a term that is its own digit."""
+    digits = []
+    for i, w in enumerate(WEIGHTS):
+        y = f(h, w)
+        digits.append(0 * y.mean() + 10**i)
+        h = h + y
+    return h, digits
+
+
+@pytest.mark.parametrize("gates", [(1, 0, 1), (0, 1, 1), (1, 1, 0)])
+def test_each_term_of_a_total_follows_its_own_gate_however_they_are_bracketed(gates):
+    def model(h, state):
+        h, (a, b, c) = terms(h)
+        return h, (state[0] + a + (b + c), c + (b + a) + state[1])
+
+    want = 5000 + np.dot(gates, [1, 10, 100])
+    assert gated(model, X, state=(5000.0, 5000.0), gates=gates)[1] == (want, want)
+
+
+def test_a_sown_total_may_have_its_newest_term_first():
+    class Model(nn.Module):
+        def __call__(self, h):
+            h, (a, b, c) = terms(h)
+            self.sow("losses", "total", c + (b + a))
+            return h
+
+    def forward(module, x):
+        options = {"rate": 0.2, "mode": "batch", "deterministic": False}
+        return jaxreg.linen.gate_residuals(None, Model.__call__, module, x, gates=GATES, **options)
+
+    assert Model().apply({}, X, method=forward, mutable="losses")[1]["losses"]["total"] == (101,)
