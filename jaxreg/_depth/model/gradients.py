@@ -68,29 +68,37 @@ class _Flow:
                 for body in node.bodies[-1:] if node.name == ops.WHILE else node.bodies:
                     self._through_body(node, body)
                 continue
-            rule = self._rule(node)
-            if rule is _Rule.NOTHING:
+            rules = self._passing(node)
+            if not rules:
                 continue
             outs = list(filter(self.program.is_inexact, node.outs))
             self.flowing.update(outs)
-            works = rule is _Rule.MORE and self.program.does_work(node)
-            if works or not self.worked.isdisjoint(node.ins):
+            works = _Rule.MORE in rules.values() and self.program.does_work(node)
+            if works or not self.worked.isdisjoint(rules):
                 self.worked.update(outs)
 
-    def _rule(self, node: Node) -> _Rule:
-        """The most that an operand on the path gets. Few rules are worth the time of a trace."""
+    def _passing(self, node: Node) -> dict[Value, _Rule]:
+        """The operands on the path that get a gradient, each with what it gets."""
+        known = self._known_rules(node)
+        rules = {v: known.get(v, _Rule.MORE) for v in self.flowing.intersection(node.ins)}
+        return {value: rule for value, rule in rules.items() if rule is not _Rule.NOTHING}
+
+    def _known_rules(self, node: Node) -> dict[Value, _Rule]:
+        """Few rules are worth the time of a trace."""
         if node.name not in (ops.CUSTOM_JVP, ops.CUSTOM_VJP) or node.has_effects:
-            return _Rule.MORE
+            return {}
         is_identity = all(inner.name in ops.KEEPS_NUMBERS for inner in _inside(node))
         is_first_work = self.program.does_work(node) and self.worked.isdisjoint(node.ins)
-        if not (is_identity or is_first_work):
-            return _Rule.MORE
+        # As in straight_through(z, q), where only `q` comes from work.
+        may_bypass = len({v in self.worked for v in node.ins if v in self.flowing}) > 1
+        if not (is_identity or is_first_work or may_bypass):
+            return {}
         if node not in _rules:
             try:
                 _rules[node] = _read_rule(self.program, node)
             except Exception:  # A rule may raise anything, and need not work until it is used.
                 _rules[node] = {}
-        return max(_rules[node].get(v, _Rule.MORE) for v in self.flowing.intersection(node.ins))
+        return _rules[node]
 
     def _through_body(self, node: Node, body: Graph) -> None:
         """Until nothing changes, since a scan's step also reads what the last one handed on."""

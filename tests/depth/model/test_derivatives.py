@@ -100,3 +100,12 @@ def test_a_rule_that_passes_a_gradient_through_work_is_gated(branch):
     actual = jax.grad(lambda x: gated(lambda z: z + branch(z), x, gates=[True]).sum())
     expected = jax.grad(lambda z: (z + branch(z) / 0.8).sum())
     assert_close(jax.jit(actual)(X), jax.jit(expected)(X))
+
+
+@pytest.mark.parametrize("forward", [lambda z, q: q, lambda z, q: z + (q - z)])
+@pytest.mark.parametrize("to_work", [False, True])
+def test_a_rule_with_two_operands_counts_by_the_one_that_gets_the_gradient(forward, to_work):
+    through = jax.custom_vjp(forward)
+    through.defvjp(lambda z, q: (q, None), lambda _, g: (None, g) if to_work else (g, None))
+    table = find_residuals(lambda z: z - through(z, f(z)), X)
+    assert len(table) == to_work and ("passes no gradient" in str(table)) != to_work
