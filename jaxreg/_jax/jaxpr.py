@@ -6,7 +6,9 @@ along which axes it works entry by entry. tests/jax_/test_jaxpr.py fails if JAX 
 """
 
 import contextlib
+import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -122,6 +124,19 @@ def has_effects(eqn: core.JaxprEqn) -> bool:
 def is_differentiated(scopes: str) -> bool:
     """Whether an equation with that name stack was traced under `grad`, `jvp` or the like."""
     return bool(re.search(r"\b(jvp|transpose)\(", scopes))
+
+
+def is_from_jet(eqn: core.JaxprEqn) -> bool:
+    """Whether `jax.experimental.jet` made the equation. It leaves no mark in the name stack.
+
+    Only the frames within the last call into JAX count. Those beyond may belong to a `jet` around
+    the whole trace, or to the call for which a `jit` was first traced.
+    """
+    traceback: Any = eqn.source_info.traceback
+    package = jax.__path__[0] + os.sep
+    files = (frame.file_name for frame in (traceback.frames if traceback else ()))
+    within = itertools.takewhile(lambda file: file.startswith(package), files)
+    return os.path.join(package, "experimental", "jet.py") in within
 
 
 def bind(eqn: core.JaxprEqn, *args: jax.Array) -> Sequence[jax.Array]:

@@ -69,7 +69,8 @@ class Model:
         """Why the sum cannot be gated, or an empty string."""
         if read_marks(found.line.path):
             return "it is behind a gate of jaxreg's already. Use only one of the two"
-        if ops.is_differentiated(found.line.path):
+        equations = found.line.eqn, *found.line.place.calls
+        if ops.is_differentiated(found.line.path) or any(map(ops.is_from_jet, equations)):
             return (
                 "fn takes a derivative through it, which its gate would not reach. Call "
                 "gate_residuals inside the function that is differentiated"

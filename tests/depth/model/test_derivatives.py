@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.experimental.jet import jet
 
 from jaxreg.analysis import find_residuals
 from tests.depth.model.common import W, X, f, factors, gated, on
@@ -109,3 +110,20 @@ def test_a_rule_with_two_operands_counts_by_the_one_that_gets_the_gradient(forwa
     through.defvjp(lambda z, q: (q, None), lambda _, g: (None, g) if to_work else (g, None))
     table = find_residuals(lambda z: z - through(z, f(z)), X)
     assert len(table) == to_work and ("passes no gradient" in str(table)) != to_work
+
+
+def taylor(model):
+    return lambda x: jet(model, (x,), ((x, x),))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_a_taylor_series_is_refused_only_if_the_model_takes_it(wrap):
+    model = wrap(lambda h: unrolled(h))
+    table = find_residuals(taylor(model), X)
+    assert table and all("takes a derivative through it" in found.problem for found in table)
+
+    def within(x):  # Neither a jet around it counts, nor what JAX has cached of the last trace.
+        assert [found.problem for found in find_residuals(model, x)] == ["", ""]
+        return x
+
+    taylor(within)(X)
