@@ -120,11 +120,18 @@ def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
 def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum]:
     for earlier, later in itertools.pairwise(sums):
         way = between(trace, earlier.total, later.total)
-        if way and not weights_of(trace, way):
+        if way and not weights_of(trace, way) and not _have_own_heads(trace, earlier, later):
             first, second = _arrays(trace, earlier.path), _arrays(trace, later.path)
             names = _names(trace.program, first | second)
             if set(map(names.get, first)) == set(map(names.get, second)):
                 yield from (earlier, later)
+
+
+def _have_own_heads(trace: Trace, *sums: Sum) -> bool:
+    """Whether each has other weights off its path, from which a hypernetwork makes its matrices."""
+    first, second = (weights_of(trace, found.alone) for found in sums)
+    names = _names(trace.program, first | second)
+    return bool(first and second) and set(map(names.get, first)) != set(map(names.get, second))
 
 
 def _arrays(trace: Trace, nodes: Iterable[Node]) -> set[Value]:

@@ -27,9 +27,9 @@ Where = Callable[["FoundResidual"], bool] | None
 Group = int | Callable[["FoundResidual"], Hashable] | None
 
 _REPEATED = (
-    "apply the same weights again to their own result. They may be tied layers, or the steps of a "
-    "recurrence or a solver, which must not be dropped. Pass where=lambda found: True for layers, "
-    "or where=lambda found: not found.repeats for steps"
+    "apply the same weights again to their own result, or have none of their own. They may be "
+    "tied layers, or the steps of a recurrence or a solver, which must not be dropped. Pass "
+    "where=lambda found: True for layers, or where=lambda found: not found.repeats for steps"
 )
 _ONLY_ADDED = (
     "has the form c + f(g(x) + c). That may be a residual on c, or two layers of a plain network "
@@ -89,7 +89,7 @@ class FoundResidual:
       gate: The number of its gate, which is its place in `rate` and `gates`.
       weights: The path that the weights of its branch share, in the module or pytree that holds
         them, such as `"layers/3/mlp"`.
-      repeats: Whether it applies the same weights again to its own result.
+      repeats: Whether it applies the same weights again to its own result, or iterates with none.
 
     Example:
       >>> import jax.numpy as jnp, jaxreg.analysis

@@ -476,3 +476,15 @@ def test_weights_that_a_scan_hands_on_in_its_carry_are_the_same_in_each_step(wra
         assert not table and "inside a scan over time" in str(table)
     table = find_residuals(lambda x: solve((x + f(x, OTHERS[0]), W))[0][0], X)
     assert [found.repeats for found in table] == [False, True, True]
+
+
+@pytest.mark.parametrize("heads", [OTHERS[:2], (W, W)], ids=["own", "shared"])
+def test_the_layers_of_a_hypernetwork_repeat_only_if_they_share_a_head(heads):
+    def model(x):
+        h, condition = x
+        for head in heads:
+            h = h + f(h, condition @ head)
+        return h
+
+    repeats = heads[0] is heads[1]
+    assert [found.repeats for found in find_residuals(model, (X, X))] == [repeats] * 2
