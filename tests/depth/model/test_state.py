@@ -334,21 +334,16 @@ def test_a_counter_moves_on_though_the_branch_that_reads_it_records_its_result()
     assert_close(gated(model, X, state=(3, X), gates=[False])[1], (4, X))
 
 
-@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
-def test_a_random_stream_moves_on_though_each_branch_sows_its_result():
-    nnx = pytest.importorskip("flax.nnx")
-    from jaxreg.nnx import gate_residuals
-
-    def model(module, h, rngs):
+def test_a_random_stream_moves_on_though_each_branch_records_its_result():
+    def model(h, state):
+        count, outputs = state[0], []
         for w in WEIGHTS:
-            y = nnx.Dropout(0.5)(f(h, w), rngs=rngs)
-            module.sow(nnx.Intermediate, "outputs", y)
-            h = h + y
-        return h
+            noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), count), h.shape)
+            outputs.append(noise * f(h, w))
+            h, count = h + outputs[-1], count + 1
+        return h, (count, outputs)
 
-    rngs, options = nnx.Rngs(dropout=0), {"rate": 0.2, "mode": "batch", "deterministic": False}
-    gate_residuals(None, model, nnx.Dropout(0), X, rngs, gates=GATES, **options)
-    assert rngs.dropout.count[...] == 3
+    assert gated(model, X, state=(0, [X] * 3), gates=GATES)[1][0] == 3
 
 
 def terms(h):
