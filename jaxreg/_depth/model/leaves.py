@@ -153,17 +153,16 @@ class _Splitter:
         sums, node = self._sums(graph, value), self.trace.program.maker.get(value)
         if not sums or node is None:
             return
-        items = self.sums.items[graph]
-        has_one_gate = not sums.isdisjoint(items) and self._share_gate(sums)
+        has_one_gate = self._has_one_gate(graph, sums)
         if not has_one_gate or (old is not None and self._has_ungated_part(value, old)):
-            if node in items and self._into_scan(graph, node, value, old):
+            if node in self.sums.items[graph] and self._into_scan(graph, node, value, old):
                 return
             if self._through_move(graph, node, old):
                 return
             earlier = self._earlier_version(node, old)
             if earlier is not None:
                 self.split(graph, earlier, old)
-                if (subtotal := self._subtotal(node, earlier)) is not None:
+                if (subtotal := self._subtotal(graph, node, earlier)) is not None:
                     self.split(graph, subtotal, None)
                     return
                 rest = (self._sums(graph, v) for v in node.ins if v != earlier)
@@ -171,19 +170,36 @@ class _Splitter:
         if sums:
             self.leaves.writes[value] = Write(sums, old)
 
-    def _share_gate(self, sums: frozenset[Sum]) -> bool:
-        return any(sums <= run for run in self.together)
+    def _has_one_gate(self, graph: Graph, sums: frozenset[Sum]) -> bool:
+        """A sum in a scan has one for each step."""
+        is_here = not sums.isdisjoint(self.sums.items[graph])
+        return is_here and any(sums <= run for run in self.together)
 
-    def _subtotal(self, node: Node, earlier: Value) -> Value | None:
-        """`a + b` in `earlier + (a + b)`, if its terms have several gates. A dropped one adds 0."""
+    def _subtotal(self, graph: Graph, node: Node, earlier: Value) -> Value | None:
+        """What is added to `earlier`, if it has parts with several gates. A dropped one adds 0."""
+        if node.name != ops.ADD:
+            return None
         program = self.trace.program
         added = node.ins[1] if node.ins[0] == earlier else node.ins[0]
-        if node.name != ops.ADD or not program.made_by(added, ops.ADD):
-            return None
         sums = self.leaves.sources.get(added)
+        if not sums or self._has_one_gate(graph, sums):
+            return None
         is_own = added not in self.trace.main and self._is_own(added, node)
         is_alike = program.shape(added) == program.shape(node.outs[0])
-        return added if sums and not self._share_gate(sums) and is_own and is_alike else None
+        return added if is_own and is_alike and self._is_made_of_terms(added) else None
+
+    def _is_made_of_terms(self, value: Value) -> bool:
+        """Whether it is a sum or a stack, which a scan may also build step by step."""
+        program = self.trace.program
+        node = program.maker[value]
+        if node.name != ops.SCAN:
+            return node.name in (ops.ADD, ops.STACK, ops.CONCATENATE)
+        (body,), place = node.bodies, node.outs.index(value)
+        if place >= node.scan.carried:
+            return True
+        added = program.made_by(program.maker[body.outputs[place]].ins[0], ops.ADD)
+        carry = body.inputs[node.scan.shared + place]
+        return added is not None and self._earlier_version(added, carry) is not None
 
     def _sums(self, graph: Graph, value: Value) -> frozenset[Sum]:
         sources = self.leaves.sources

@@ -378,3 +378,27 @@ def test_a_sown_total_may_have_its_newest_term_first():
         return jaxreg.linen.gate_residuals(None, Model.__call__, module, x, gates=GATES, **options)
 
     assert Model().apply({}, X, method=forward, mutable="losses")[1]["losses"]["total"] == (101,)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("mode", ["batch", "fixed-depth"])
+def test_each_layer_adds_its_own_part_of_a_stack_to_a_leaf(scanned, mode):
+    def model(h, state):
+        h, means = layers(h, scanned)
+        return h, state + means
+
+    run = jax.jit(lambda old: gated(model, X, state=old, gates=GATES, mode=mode)[1])
+    assert_close(run(jnp.ones((3, 4))), 1 + means_by_hand(jnp.zeros((3, 4))))
+
+
+def test_a_carry_that_is_added_to_a_leaf_comes_apart_only_if_it_is_a_total():
+    def model(h, state):
+        def step(carry, w):
+            h, total, _ = carry
+            y = f(h, w)
+            return (h + y, total + (0 * y.mean() + 1), 0 * y.mean() + 1), None
+
+        h, total, last = lax.scan(step, (h, 0.0, 0.0), WEIGHTS)[0]
+        return h, (state[0] + total, state[1] + last)
+
+    assert gated(model, X, state=(5.0, 5.0), gates=[True, True, False])[1] == (7, 5)
