@@ -164,13 +164,17 @@ def _names(program: Program, values: set[Value]) -> dict[Value, int]:
     numbers: dict[Hashable, int] = {}
     names: dict[Value, int] = {}
     for value in sorted(program.upstream(values)):
-        node = program.maker.get(value)
+        node, sources = program.maker.get(value), program.sources[value]
         description: Hashable = value
         if value in program.known:
             description = identity(program.known[value])
         elif node and not node.bodies and not node.has_effects:
             operands = tuple(map(names.get, node.ins))
             description = node.name, repr(node.params), operands, node.outs.index(value)
+        elif node and node.name in ops.CALLS and not node.has_effects:  # Such as a softplus.
+            description = node.name, tuple(map(names.get, sources)), node.outs.index(value)
+        elif node is None and len(sources) == 1 and sources[0] in names:  # An input of a body.
+            description = "handed", names[sources[0]]
         names[value] = numbers.setdefault(description, len(numbers))
     return names
 

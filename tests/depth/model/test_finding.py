@@ -488,3 +488,13 @@ def test_the_layers_of_a_hypernetwork_repeat_only_if_they_share_a_head(heads):
 
     repeats = heads[0] is heads[1]
     assert [found.repeats for found in find_residuals(model, (X, X))] == [repeats] * 2
+
+
+@pytest.mark.parametrize("constrained", [jax.nn.softplus, jax.nn.relu])
+def test_weights_are_the_same_though_each_step_passes_them_through_a_custom_rule(constrained):
+    def model(h):
+        for w in (OTHERS[0], W, W):
+            h = h + f(h, constrained(w))
+        return h
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False, True, True]
