@@ -15,7 +15,6 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxreg._core import checks
-from jaxreg._jax.tracing import holds_tracer
 from jaxreg._norm.formula import Operand, affine, inverse_deviation
 
 Limits = tuple[ArrayLike, ArrayLike]
@@ -41,7 +40,7 @@ def _at_least(name: str, value: object, least: int) -> ArrayLike:
 
 def may_correct(limits: Limits) -> bool:
     """False where the limits are known to be those of plain batch norm."""
-    return holds_tracer(limits) or limits != (1, 0)
+    return not all(isinstance(limit, float) for limit in limits) or limits != (1, 0)
 
 
 def correction(
