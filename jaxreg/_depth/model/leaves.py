@@ -149,19 +149,26 @@ class _Splitter:
     leaves: Leaves
     served: Collection[Value]
 
-    def split(self, graph: Graph, value: Value, old: Hashable | None) -> None:
+    def split(
+        self, graph: Graph, value: Value, old: Hashable | None, is_subtotal: bool = False
+    ) -> None:
+        """`is_subtotal` says that a total which comes apart goes on from the value."""
         sums, node = self._sums(graph, value), self.trace.program.maker.get(value)
         if not sums or node is None:
             return
-        has_one_gate = self._has_one_gate(graph, sums)
-        if not has_one_gate or (old is not None and self._has_ungated_part(value, old)):
+        comes_apart = (
+            not self._has_one_gate(graph, sums)
+            or (old is not None and self._has_ungated_part(value, old))
+            or (old is None and is_subtotal and self._has_ungated_term(node))
+        )
+        if comes_apart:
             if node in self.sums.items[graph] and self._into_scan(graph, node, value, old):
                 return
             if self._through_move(graph, node, old):
                 return
             earlier = self._earlier_version(node, old)
             if earlier is not None:
-                self.split(graph, earlier, old)
+                self.split(graph, earlier, old, is_subtotal=True)
                 if (subtotal := self._subtotal(graph, node, earlier)) is not None:
                     self.split(graph, subtotal, None)
                     return
@@ -217,6 +224,16 @@ class _Splitter:
         node = program.maker[value]
         has_parts = self._only_rearranges(node) or self._earlier_version(node, old) is not None
         return has_parts and any(self._has_ungated_part(part, old) for part in node.ins)
+
+    def _has_ungated_term(self, node: Node) -> bool:
+        """The same for a total with no old value. What is added to a constant is one term."""
+        trace, earlier = self.trace, self._earlier_version(node, None)
+        terms = [v for v in node.ins if v in trace.from_x and trace.program.is_inexact(v)]
+        if earlier is None or len(terms) < 2:
+            return False
+        if not all(map(self.leaves.sources.get, terms)):
+            return True
+        return earlier in terms and self._has_ungated_term(trace.program.maker[earlier])
 
     def _only_rearranges(self, node: Node) -> bool:
         if node.name in (ops.CONCATENATE, ops.STACK):

@@ -402,3 +402,13 @@ def test_a_carry_that_is_added_to_a_leaf_comes_apart_only_if_it_is_a_total():
         return h, (state[0] + total, state[1] + last)
 
     assert gated(model, X, state=(5.0, 5.0), gates=[True, True, False])[1] == (7, 5)
+
+
+@pytest.mark.parametrize("ungated", [0, 1])
+def test_a_layer_with_no_gate_keeps_its_term_of_a_total_that_starts_from_zero(ungated):
+    def model(h, state):
+        h, digits = terms(h)
+        return h, state + sum(digits)
+
+    options = {"gates": [False, True], "where": lambda found: found.index != ungated}
+    assert gated(model, X, state=5000.0, **options)[1] == 5100 + 10**ungated
