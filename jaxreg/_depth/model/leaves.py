@@ -251,7 +251,10 @@ class _Splitter:
         inner = body.outputs[place]
         if place < scan.scan.carried:  # A dropped step hands on what it was given.
             carried = scan.scan.shared + place
-            self.split(graph, scan.ins[carried], old)
+            start = scan.ins[carried]
+            is_new = isinstance(old, Value) and old not in self.trace.program.upstream([start])
+            # A total that begins anew in each call must not take up the last one.
+            self.split(graph, start, None if is_new and self._is_made_of_terms(value) else old)
             self.split(body, inner, body.inputs[carried])
         elif _before_scan(self.trace, scan, value, self.leaves.sources):
             return False

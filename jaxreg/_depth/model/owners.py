@@ -79,7 +79,8 @@ def divide(trace: Trace, sums: Sums, gate_of: Mapping[Sum, Hashable]) -> Plan:
     for graph, items in sums.items.items():
         alone = [(item,) for item in items if isinstance(item, Sum)]
         needs = {value: _TRUNK for value in graph.outputs if value in trace.main}
-        for node, run in _sweep(trace, sums, graph, alone, needs, {}, {}).items():
+        owners = _sweep(trace, sums, graph, alone, needs, {}, {}, for_result=True)
+        for node, run in owners.items():
             if run and node is not run[0].node:
                 owner[node] = run[0]
     runs = (run for items in sums.items.values() for run in _joined(trace, items, gate_of))
@@ -146,8 +147,12 @@ def _sweep(
     outputs: Mapping[Value, Run],
     effects: Mapping[Node, Run],
     writes: Mapping[Value, Run],
+    for_result: bool = False,
 ) -> dict[Node, Run]:
-    """The owner of each node that is needed. From last to first, each hands its own on."""
+    """The owner of each node that is needed. From last to first, each hands its own on.
+
+    `for_result` leaves out what a scan of layers takes only for the state, such as a total.
+    """
     program, scans = trace.program, set(sums.items.get(graph, ()))
     firsts, lasts = {run[0].node: run[0] for run in runs}, {run[-1].node: run for run in runs}
     needs, owners = dict(outputs), dict[Node, Run]()
@@ -161,6 +166,8 @@ def _sweep(
         owner = askers.pop() if len(askers) == 1 and not is_fixed else _TRUNK
         owners[node] = owner = lasts.get(node, owner)
         for value in node.ins:
+            if for_result and node in scans and value not in trace.main:
+                continue
             is_shortcut = node in firsts and value == firsts[node].shortcut
             asker = _TRUNK if is_shortcut else owner
             needs[value] = asker if needs.get(value, asker) == asker else _TRUNK

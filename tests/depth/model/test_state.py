@@ -412,3 +412,20 @@ def test_a_layer_with_no_gate_keeps_its_term_of_a_total_that_starts_from_zero(un
 
     options = {"gates": [False, True], "where": lambda found: found.index != ungated}
     assert gated(model, X, state=5000.0, **options)[1] == 5100 + 10**ungated
+
+
+@pytest.mark.parametrize("mode", ["batch", "fixed-depth"])
+@pytest.mark.parametrize("anew", [False, True])
+def test_a_layer_before_a_scan_is_dropped_from_the_total_that_the_scan_carries(mode, anew):
+    def step(carry, w):
+        y = f(carry[0], w)
+        return (carry[0] + y, carry[1] + (0 * y.mean() + 1)), None
+
+    def model(h, state):
+        first, _ = step((h, 0.0 if anew else state), W)
+        return lax.scan(step, first, WEIGHTS)[0]
+
+    run = jax.jit(lambda gates: gated(model, X, state=50.0, gates=gates, mode=mode)[1])
+    assert run(np.array([False, *GATES])) == (2 if anew else 52)
+    assert run(np.array([True, *GATES])) == (3 if anew else 53)
+    assert [found.share for found in find_residuals(model, X, state=50.0)] == [0.25] * 4
