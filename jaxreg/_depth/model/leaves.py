@@ -91,12 +91,15 @@ def follow_leaves(
 def _running(trace: Trace, staying: Collection[Value]) -> set[Value]:
     """The copies of the leaves that carry earlier calls forward, as a running mean does.
 
-    A leaf that is sown or overwritten only records what the branch computes anyway.
+    Such a leaf reads its own old value, or reads `x` only by way of those that do, as a debiased
+    mean does. Any other that is sown or overwritten only records what the branch computes anyway.
     """
-    replaced = {leaf.new: leaf.old for leaf in trace.leaves if leaf.old is not None}
-    olds = [old for new, old in replaced.items() if new in staying]
-    leaves = trace.program.downstream(olds).intersection(staying, replaced)
-    return {copy for leaf in leaves for copy in _copies(trace, leaf)}
+    program = trace.program
+    olds = {own.new: own.old for own in trace.leaves if own.old is not None and own.new in staying}
+    updated = (new for new, old in olds.items() if new in program.downstream([old]))
+    running = {copy for leaf in updated for copy in _copies(trace, leaf)}
+    derived = olds.keys() - program.downstream(trace.x, stop=running)
+    return running.union(*(_copies(trace, leaf) for leaf in derived))
 
 
 def _copies(trace: Trace, value: Value) -> Iterator[Value]:

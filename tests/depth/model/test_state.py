@@ -429,3 +429,22 @@ def test_a_layer_before_a_scan_is_dropped_from_the_total_that_the_scan_carries(m
     assert run(np.array([False, *GATES])) == (2 if anew else 52)
     assert run(np.array([True, *GATES])) == (3 if anew else 53)
     assert [found.share for found in find_residuals(model, X, state=50.0)] == [0.25] * 4
+
+
+def test_a_counter_moves_on_though_the_recorded_result_reads_a_running_mean():
+    def model(h, state):
+        count, mean, _ = state
+        inner = f(h)
+        y = f(inner - mean) * jnp.minimum(count / 10, 1)
+        return h + y, (count + 1, 0.9 * mean + 0.1 * inner.mean(), y)
+
+    assert_close(gated(model, X, state=(3, 1.0, X), gates=[False])[1], (4, 1.0, X))
+
+
+def test_the_count_behind_a_debiased_mean_that_the_branch_reads_stays():
+    def model(h, state):
+        count, hidden = state[0] + 1, 0.9 * state[1] + 0.1 * f(h).mean()
+        mean = hidden / (1 - 0.9**count)
+        return h + (f(h) - mean), (count, hidden, mean)
+
+    assert gated(model, X, state=(3, 1.0, 2.0), gates=[False])[1] == (3, 1, 2)
