@@ -127,6 +127,12 @@ def _add_sources(
                 before = _before_scan(trace, node, out, sources)
                 sources[out] = _NONE if out in trace.main else sources[inner] | before
             continue
+        if node.name == ops.SCAN and trace.is_main(node) and node not in owner:
+            # Layers with no gates may carry on a total that gated ones began.
+            for out in node.outs:
+                is_main = out in trace.main
+                sources[out] = _NONE if is_main else _before_scan(trace, node, out, sources)
+            continue
         if trace.is_main(node):
             own = frozenset([owner[node]]) if node in owner and trace.reads_x(node) else _NONE
         # A loop or a conditional may also count, and a count is no activation.
@@ -158,6 +164,9 @@ class _Splitter:
         """`is_subtotal` says that a total which comes apart goes on from the value."""
         sums, node = self._sums(graph, value), self.trace.program.maker.get(value)
         if not sums or node is None:
+            return
+        if self._is_carried_past(node, value):
+            self._split_start(graph, node, value, old)
             return
         comes_apart = (
             not self._has_one_gate(graph, sums)
@@ -225,6 +234,8 @@ class _Splitter:
             is_data = value in self.trace.from_x and program.is_inexact(value)
             return is_data and not self._is_start(value, old)
         node = program.maker[value]
+        if self._is_carried_past(node, value):
+            return True
         has_parts = self._only_rearranges(node) or self._earlier_version(node, old) is not None
         return has_parts and any(self._has_ungated_part(part, old) for part in node.ins)
 
@@ -249,16 +260,29 @@ class _Splitter:
         users = self.trace.program.users[value]
         return [user for user in users if not self.trace.is_main(user)] == [node]
 
+    def _is_carried_past(self, node: Node, value: Value) -> bool:
+        """Whether it is a carry of a scan that always runs whole, and only its start is gated."""
+        trace, sources = self.trace, self.leaves.sources
+        if node.name != ops.SCAN or node.bodies[0] in self.sums.items or self.served:
+            return False
+        place, results = node.outs.index(value), trace.main.intersection(node.outs)
+        if place >= node.scan.carried or not results or any(map(sources.get, results)):
+            return False
+        behind = trace.program.upstream([value], stop=set(node.ins)).intersection(node.ins)
+        return set(filter(sources.get, behind)) == {node.ins[node.scan.shared + place]}
+
+    def _split_start(self, graph: Graph, scan: Node, value: Value, old: Hashable | None) -> None:
+        """A total that begins anew in each call must not take up the last one."""
+        start = scan.ins[scan.scan.shared + scan.outs.index(value)]
+        is_new = isinstance(old, Value) and old not in self.trace.program.upstream([start])
+        self.split(graph, start, None if is_new and self._is_made_of_terms(value) else old)
+
     def _into_scan(self, graph: Graph, scan: Node, value: Value, old: Hashable | None) -> bool:
         (body,), place = scan.bodies, scan.outs.index(value)
         inner = body.outputs[place]
         if place < scan.scan.carried:  # A dropped step hands on what it was given.
-            carried = scan.scan.shared + place
-            start = scan.ins[carried]
-            is_new = isinstance(old, Value) and old not in self.trace.program.upstream([start])
-            # A total that begins anew in each call must not take up the last one.
-            self.split(graph, start, None if is_new and self._is_made_of_terms(value) else old)
-            self.split(body, inner, body.inputs[carried])
+            self._split_start(graph, scan, value, old)
+            self.split(body, inner, body.inputs[scan.scan.shared + place])
         elif _before_scan(self.trace, scan, value, self.leaves.sources):
             return False
         elif isinstance(old, Value) and old in scan.scan.operands(scan.ins)[2]:

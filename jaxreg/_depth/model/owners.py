@@ -16,6 +16,7 @@ from jaxreg._depth.model.graph import Checkpoint, Graph, Node, Value
 from jaxreg._depth.model.leaves import Leaves, Write, follow_leaves
 from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
 
 Run = tuple[Sum, ...]  # Sums behind one gate. The empty run stands for the trunk.
 _TRUNK: Run = ()
@@ -151,7 +152,7 @@ def _sweep(
 ) -> dict[Node, Run]:
     """The owner of each node that is needed. From last to first, each hands its own on.
 
-    `for_result` leaves out what a scan of layers takes only for the state, such as a total.
+    `for_result` leaves out what a scan takes only for the state, such as a total.
     """
     program, scans = trace.program, set(sums.items.get(graph, ()))
     firsts, lasts = {run[0].node: run[0] for run in runs}, {run[-1].node: run for run in runs}
@@ -166,7 +167,7 @@ def _sweep(
         owner = askers.pop() if len(askers) == 1 and not is_fixed else _TRUNK
         owners[node] = owner = lasts.get(node, owner)
         for value in node.ins:
-            if for_result and node in scans and value not in trace.main:
+            if for_result and node.name == ops.SCAN and value not in trace.main:
                 continue
             is_shortcut = node in firsts and value == firsts[node].shortcut
             asker = _TRUNK if is_shortcut else owner

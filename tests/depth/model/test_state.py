@@ -448,3 +448,19 @@ def test_the_count_behind_a_debiased_mean_that_the_branch_reads_stays():
         return h + (f(h) - mean), (count, hidden, mean)
 
     assert gated(model, X, state=(3, 1.0, 2.0), gates=[False])[1] == (3, 1, 2)
+
+
+@pytest.mark.parametrize("length", [0, 2])
+def test_a_dropped_layer_adds_nothing_to_a_total_that_an_ungated_scan_carries_on(length):
+    def step(carry, w):
+        y = f(carry[0], w)
+        return (carry[0] + y, carry[1] + (0 * y.mean() + 1)), None
+
+    def model(h, state):
+        carry = lax.scan(step, (h, state), -WEIGHTS[:length]) if length else step((h, state), W)
+        return lax.scan(step, carry[0], WEIGHTS)[0]
+
+    count = length or 1
+    run = functools.partial(gated, model, X, state=50.0, where=lambda found: found.index < count)
+    total = jax.jit(lambda gates: run(gates=gates)[1])
+    assert (total(np.arange(count) > 0), total(np.ones(count, bool))) == (52 + count, 53 + count)
