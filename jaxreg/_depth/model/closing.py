@@ -21,9 +21,9 @@ from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model import entries
 from jaxreg._depth.model.depth import KeptSteps
 from jaxreg._depth.model.graph import Node, Program, Value
-from jaxreg._depth.model.leaves import Old, Write
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.pieces import Old, Piece
 from jaxreg._depth.model.rewrite import old_parts
 from jaxreg._depth.model.steps import Frame, Step, run
 from jaxreg._depth.model.unit_arms import dropped_stream
@@ -91,7 +91,7 @@ class _Runner:
         olds = (self._old(value, old, frame) for value, old in unit.writes.items())
         return [dropped_stream(self.program, unit, frame), *olds]
 
-    def _held(self, value: Value, write: Write) -> Step:
+    def _held(self, value: Value, write: Piece) -> Step:
         return Step([write.old], [value], lambda frame: [self._old(value, write.old, frame)])
 
     def _old(self, value: Value, old: Hashable | None, frame: Frame) -> jax.Array:
@@ -100,13 +100,12 @@ class _Runner:
 
     def _scan(self, outer: Plan, node: Node, kept: Kept) -> Step:
         plan, scan = outer.inner[node], node.scan
-        first, width = outer.gates.index(plan.gates[0]), len(plan.gates)
         order = range(scan.length)[:: -1 if scan.reverse else 1]
-        gates = {entry: kept[first + i * width :][:width] for i, entry in enumerate(order)}
+        gates = dict(zip(order, map(tuple, outer.by_step(node, kept)), strict=True))
         olds = {
-            Old(inner): outer.leaves.sliced[value]
+            Old(inner): outer.leaves.pieces.sliced[value]
             for value, inner in zip(node.outs, plan.graph.outputs, strict=True)
-            if value in outer.leaves.sliced
+            if value in outer.leaves.pieces.sliced
         }
 
         def compute(frame: Frame) -> Arrays:

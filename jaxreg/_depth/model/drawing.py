@@ -18,6 +18,7 @@ from jaxreg._depth.gate.rates import Rates, RatesLike, StagedRate, checked_rates
 from jaxreg._depth.model.depth import KeptSteps
 from jaxreg._depth.model.model import Division
 from jaxreg._depth.model.owners import Plan
+from jaxreg._depth.model.pieces import MERGED
 from jaxreg._depth.stack.scans import segments
 
 # Each number of rows compiles an unrolled model's branches once more, and may cost a trace. Up to
@@ -48,6 +49,8 @@ def draw(
 ) -> Gate:
     """The gate of each group."""
     gates = options.gates(key, x, rates, given)
+    if gates.drawn and not gates.settled:
+        _check_merged_state(division, gates)
     if gates.mode != "fixed-depth" or gates.kept is None:
         return gates
     if gates.kept.ndim != 1:
@@ -68,13 +71,32 @@ def draw(
     return dataclasses.replace(gates, kept=jnp.concatenate(kept)[np.argsort(np.concatenate(parts))])
 
 
+def _check_merged_state(division: Division, gates: Gate) -> None:
+    """Refuses a merged leaf that would stand still for good, or pass for this step's record."""
+    for value, leaf in division.merged.items():
+        has_rows = division.model.batch is not None and division.batch.by_example(value)
+        if gates.mode in ("row", "subset") and not has_rows:
+            continue  # It moves if each of its gates keeps any row.
+        if gates.mode == "fixed-depth":
+            effect = "At fixed depth, that may never happen"
+        elif not division.trace.reads_old(leaf):
+            effect = f"In any other step it would be {'zero' if leaf.old is None else 'stale'}"
+        else:
+            continue
+        raise ValueError(
+            f"The state {leaf.path}, from {division.trace.program.maker[value].source}, {MERGED}. "
+            f"{effect}. Keep an entry for each branch in the state, and merge the entries after "
+            "the call. Or return the value with the result, or give its branches one gate with "
+            "group=."
+        )
+
+
 def _scans_at_fixed_depth(
     division: Division, plan: Plan, groups: Sequence[int | None]
 ) -> Iterator[list[int]]:
     """The groups of each run of a scan that leaves out its dropped steps."""
     for scan, inner in plan.inner.items():
-        first, width = plan.gates.index(inner.gates[0]), len(inner.gates)
-        steps = [groups[first + i * width :][:width] for i in range(scan.scan.length)]
+        steps = plan.by_step(scan, groups)
         if isinstance(division.kept_steps(scan, inner), KeptSteps):
             yield from filter(None, [[step[0] for step in steps if step[0] is not None]])
         else:

@@ -27,8 +27,8 @@ from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.rewriting import type_of
 
 Value = int
-# The name of a node that is no equation of the model's. It hands its operand on to a scan's carry
-# or to an output, so that this one use of a value can be gated and no other.
+# The name of a node that is no equation of the model's. It hands its operand on to a scan's carry,
+# to an output or into the state, so that this one use of a value can be gated and no other.
 HAND_ON = "hand on"
 _FRAMEWORKS = ("jax", "flax", "equinox", "keras", "jaxreg._depth", "jaxreg._jax")
 
@@ -120,10 +120,15 @@ class _Literal:
 
 
 _Wire = Value | _Literal
+Use = tuple[core.JaxprEqn, tuple[core.JaxprEqn, ...], int]  # An equation, its calls, an operand.
 
 
 class Program:
     """A jaxpr's `graph`, and what is known of each value in it or in the bodies of its nodes.
+
+    Args:
+      jaxpr: The program.
+      set_apart: Further uses that their value is handed on to.
 
     Attributes:
       types: The abstract value of each.
@@ -134,7 +139,8 @@ class Program:
       sinks: The same edges, in the other direction.
     """
 
-    def __init__(self, jaxpr: ops.Jaxpr) -> None:
+    def __init__(self, jaxpr: ops.Jaxpr, set_apart: Collection[Use] = ()) -> None:
+        self._set_apart = set_apart
         self.types: list[Any] = []
         self.known: dict[Value, jax.Array] = {}
         self.maker: dict[Value, Node] = {}
@@ -266,6 +272,9 @@ class Program:
             # A mask with shared axes may drop whole examples, which must be seen.
             return self._inline(graph, formula_of(eqn), ins, inside)
         operands = list(map(self._used, ins))
+        for i, value in enumerate(operands):
+            if (eqn, place.calls, i) in self._set_apart:
+                operands[i] = self.handed_on(graph, value, eqn, place)
         if name == ops.SCAN:
             return self._scan(graph, eqn, operands, place)
         bodies = [self._graph(program, Place(inside.calls)) for program in programs]

@@ -21,8 +21,8 @@ from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.gate.state import Changes
 from jaxreg._depth.model.depth import KeptSteps
 from jaxreg._depth.model.graph import Node, Program, Value
-from jaxreg._depth.model.leaves import Old
 from jaxreg._depth.model.owners import Plan
+from jaxreg._depth.model.pieces import Old
 from jaxreg._depth.model.steps import Frame, Step, run
 from jaxreg._depth.stack.layers import LayerOutputs, LayerScan
 from jaxreg._depth.stack.scans import Read, scan_gates

@@ -4,16 +4,17 @@
 `gradients` and `carries`, and `reasons` says why it passes others over. `repeats` sets aside the
 residuals that are steps in time, `levels` chooses among those that enclose one another, and `masks`
 finds those that the model drops by itself. That makes a `Model`. Once the caller has chosen and
-grouped the sums, `owners` and `leaves` say what each gate skips, and `depth` which scans can leave
-out whole steps. That makes a `Division`. For gates on rows, `batch` finds the examples, and
-`resizing` or `retracing` runs a branch on fewer of them. `rewrite` runs it all.
+grouped the sums, `owners` says what each gate skips, `leaves` and `pieces` what it leaves of the
+state, and `depth` which scans can leave out whole steps. That makes a `Division`. For gates on
+rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer of them.
+`rewrite` runs it all.
 """
 
 import collections
 import enum
 import functools
 import traceback
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import jax
 
@@ -30,7 +31,7 @@ from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Twin
 from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums
-from jaxreg._depth.model.tracing import Call, Trace
+from jaxreg._depth.model.tracing import Call, Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
 
@@ -145,6 +146,12 @@ class Division:
         return kept_steps(self.trace, scan, plan, is_one_group)
 
     @functools.cached_property
+    def merged(self) -> Mapping[Value, Leaf]:
+        """The pieces of the state that move only if several gates are all kept."""
+        leaf_of = self.plan.leaves.leaf_of
+        return {v: leaf_of[v] for v in _behind_several(self.plan, self.gates) if v in leaf_of}
+
+    @functools.cached_property
     def batch(self) -> Batch:
         assert self.model.batch is not None
         return self.model.batch
@@ -167,7 +174,7 @@ class Division:
 
     def stray_state(self, unit: Unit) -> Node | None:
         """Where it makes state in which the entries of a dropped example could not be told."""
-        for value, write in self.plan.leaves.writes.items():
+        for value, write in self.plan.leaves.pieces.gated.items():
             if not write.sums.isdisjoint(unit.sums) and self._has_stray_rows(value):
                 return self.trace.program.maker[value]
         return None
@@ -271,6 +278,16 @@ class Division:
             if len(division.plan.all_units()) == len(self.plan.all_units()):
                 return division, retracing.labels(division.trace, division.plan)
         return "it mixes the examples, and the model has other residuals on a batch of another size"
+
+
+def _behind_several(plan: Plan, groups: Sequence[int | None]) -> Iterator[Value]:
+    for value, piece in plan.holds.items():
+        pairs = zip(plan.gates, groups, strict=True)
+        if len({group for found, group in pairs if found in piece.sums} - {None}) > 1:
+            yield value
+    for scan, inner in plan.inner.items():
+        for step in plan.by_step(scan, groups):
+            yield from _behind_several(inner, step)
 
 
 def _only(sums: Sums, top: Graph, chosen: Mapping[Sum, object]) -> Sums:

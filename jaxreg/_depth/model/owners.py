@@ -11,13 +11,15 @@ unchanged and nothing else reads it there. Otherwise each is a unit, and they sh
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from jaxreg._depth.model.graph import Checkpoint, Graph, Node, Value
-from jaxreg._depth.model.leaves import Leaves, Write, follow_leaves
+from jaxreg._depth.model.leaves import Leaves, follow_leaves
+from jaxreg._depth.model.pieces import Piece
 from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
-from jaxreg._jax import jaxpr as ops
 
+Each = TypeVar("Each")
 Run = tuple[Sum, ...]  # Sums behind one gate. The empty run stands for the trunk.
 _TRUNK: Run = ()
 
@@ -60,13 +62,19 @@ class Plan:
     graph: Graph
     order: Sequence[Node | Unit]
     inner: Mapping[Node, "Plan"]
-    holds: Mapping[Value, Write]
+    holds: Mapping[Value, Piece]
     gates: Sequence[Sum]
     leaves: Leaves
 
     @property
     def units(self) -> list[Unit]:
         return [step for step in self.order if isinstance(step, Unit)]
+
+    def by_step(self, scan: Node, each: Sequence[Each]) -> list[Sequence[Each]]:
+        """The entries for each step of a scan, of a list that has one for each of `gates`."""
+        inner = self.inner[scan].gates
+        first, width = self.gates.index(inner[0]), len(inner)
+        return [each[first + i * width :][:width] for i in range(scan.scan.length)]
 
     def all_units(self) -> list[Unit]:
         """With those of its scans, each once."""
@@ -85,7 +93,7 @@ def divide(trace: Trace, sums: Sums, gate_of: Mapping[Sum, Hashable]) -> Plan:
             if run and node is not run[0].node:
                 owner[node] = run[0]
     runs = (run for items in sums.items.values() for run in _joined(trace, items, gate_of))
-    leaves = follow_leaves(trace, sums, owner, list(map(frozenset, runs)))
+    leaves = follow_leaves(trace, sums, owner, gate_of, list(map(frozenset, runs)))
     return _plan(trace, sums, trace.graph, gate_of, leaves)
 
 
@@ -95,23 +103,26 @@ def _plan(
     items = sums.items.get(graph, ())
     runs = _joined(trace, items, gate_of)
     made = {value for node in graph.nodes for value in node.outs}
-    writes = {value: write for value, write in leaves.writes.items() if value in made}
+    writes = {value: own for value, own in leaves.pieces.gated.items() if own.graph is graph}
     latest = _latest(trace, graph, leaves)
     olds = [write.old for write in writes.values() if write.old in made]
     needs = dict.fromkeys([*graph.outputs, *olds], _TRUNK)
     effectful = [node for node in graph.nodes if node.has_effects and not trace.is_main(node)]
+    held: set[Value] = set()
     while True:  # Parting a run moves nodes to the trunk, which may need an earlier sum too.
         run_of = {found: run for run in runs for found in run}
         homes = {v: _home(write.sums, latest[v], run_of) for v, write in writes.items()}
+        homes |= dict.fromkeys(held, _TRUNK)
         effects = {
             node: _home(_sources(node, leaves), _last_of(node, latest), run_of)
             for node in effectful
         }
         owners = _sweep(trace, sums, graph, runs, needs, effects, homes)
         parted = [part for run in runs for part in _parted(run, owners)]
-        if parted == runs:
+        circular = {v for v, run in homes.items() if _comes_back(trace, graph, v, run, owners)}
+        if parted == runs and not circular:
             break
-        runs = parted
+        runs, held = parted, held | circular
     members: dict[Run, list[Node]] = {run: [] for run in (_TRUNK, *runs)}
     for node in filter(owners.__contains__, graph.nodes):
         members[owners[node]].append(node)
@@ -130,6 +141,16 @@ def _plan(
         gates=[found for found, _ in sums.in_order(graph)],
         leaves=leaves,
     )
+
+
+def _comes_back(
+    trace: Trace, graph: Graph, value: Value, run: Run, owners: Mapping[Node, Run]
+) -> bool:
+    """Whether a unit would need, by way of a node outside it, the state that it writes."""
+    users = trace.program.users
+    outside = [out for user in users[value] if owners.get(user) != run for out in user.outs]
+    reached = trace.program.downstream(outside, stop=graph.outputs) if run and outside else ()
+    return any(owners.get(user) == run for own in reached for user in users[own])
 
 
 def _last_of(node: Node, latest: Mapping[Value, Value]) -> Value:
@@ -152,7 +173,7 @@ def _sweep(
 ) -> dict[Node, Run]:
     """The owner of each node that is needed. From last to first, each hands its own on.
 
-    `for_result` leaves out what a scan takes only for the state, such as a total.
+    `for_result` leaves out what a loop or a call takes only for the state, such as a total.
     """
     program, scans = trace.program, set(sums.items.get(graph, ()))
     firsts, lasts = {run[0].node: run[0] for run in runs}, {run[-1].node: run for run in runs}
@@ -167,7 +188,7 @@ def _sweep(
         owner = askers.pop() if len(askers) == 1 and not is_fixed else _TRUNK
         owners[node] = owner = lasts.get(node, owner)
         for value in node.ins:
-            if for_result and node.name == ops.SCAN and value not in trace.main:
+            if for_result and value not in trace.main:
                 continue
             is_shortcut = node in firsts and value == firsts[node].shortcut
             asker = _TRUNK if is_shortcut else owner
@@ -209,7 +230,10 @@ def _latest(trace: Trace, graph: Graph, leaves: Leaves) -> dict[Value, Value]:
     """For each value, the last one that it must wait for, apart from a branch's activations."""
     latest: dict[Value, Value] = {}
     for node in graph.nodes:
-        last = _last_of(node, latest)
+        # Gated state is there only once its unit has run, whatever it is computed from.
+        pieces = filter(None, map(leaves.pieces.gated.get, node.ins))
+        written = (found.total - 1 for piece in pieces for found in piece.sums)
+        last = max([_last_of(node, latest), *written])
         for value in node.outs:
             is_activation = bool(leaves.sources.get(value))
             is_fixed = node.has_effects or (trace.is_main(node) and value in trace.from_x)

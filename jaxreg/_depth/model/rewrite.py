@@ -19,10 +19,10 @@ from jaxreg._depth.gate.rows import most_anywhere
 from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.depth import KeptSteps, Obstacle
 from jaxreg._depth.model.graph import Node, Program, Value
-from jaxreg._depth.model.leaves import Old, Write
 from jaxreg._depth.model.loops import Arrays, Gates, Loop, Stored
 from jaxreg._depth.model.model import Division
 from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.pieces import Old, Piece
 from jaxreg._depth.model.steps import Frame, Step, run
 from jaxreg._depth.model.unit_arms import UnitArms
 from jaxreg._jax import jaxpr as ops
@@ -56,7 +56,8 @@ class Runner:
                 inner = plan.inner[step]
                 first = plan.gates.index(inner.gates[0])
                 own = gates[first : first + len(inner.gates) * step.scan.length]
-                olds = [plan.leaves.sliced[v] for v in step.outs if v in plan.leaves.sliced]
+                sliced = plan.leaves.pieces.sliced
+                olds = [sliced[value] for value in step.outs if value in sliced]
                 compute = functools.partial(self._scan, step, inner, own)
                 ins = [*step.ins, *olds, *(node.ins[0] for node in self._turned(step).values())]
                 steps.append(dataclasses.replace(Step.of(step), ins=ins, compute=compute))
@@ -66,7 +67,7 @@ class Runner:
                 steps.append(self._held(plan, value, plan.holds[value], gates))
         return steps
 
-    def _held(self, plan: Plan, value: Value, write: Write, gates: Gates) -> Step:
+    def _held(self, plan: Plan, value: Value, write: Piece, gates: Gates) -> Step:
         """State that the trunk computes stays as it was, unless all its branches ran."""
 
         def compute(frame: Frame) -> Arrays:
@@ -131,9 +132,9 @@ class Runner:
         shared_keys, carry_keys, stack_keys = scan.operands(body.inputs)
         stacked = dict(zip(stack_keys, stacks, strict=True))
         olds = {
-            inner: frame[plan.leaves.sliced[outer]]
+            inner: frame[plan.leaves.pieces.sliced[outer]]
             for outer, inner in zip(node.outs, body.outputs, strict=True)
-            if outer in plan.leaves.sliced
+            if outer in plan.leaves.pieces.sliced
         }
         stored = {}
         if scan.reverse:
@@ -183,7 +184,7 @@ def old_parts(program: Program, plan: Plan) -> list[Step]:
     made = set(plan.graph.nodes)
     return [
         Step([old], list(map(Old, node.ins)), functools.partial(undone, node, old))
-        for node, old in plan.leaves.undone.items()
+        for node, old in plan.leaves.pieces.undone.items()
         if node in made
     ]
 

@@ -18,6 +18,7 @@ from jaxreg._depth.model.depth import Obstacle
 from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.pieces import MERGED
 from jaxreg._depth.model.reasons import NO_WORK, UNWEIGHED
 from jaxreg._depth.model.repeats import identity, weights_of
 from jaxreg._depth.model.sums import Sum
@@ -279,7 +280,8 @@ class Residuals(Sequence[FoundResidual]):
         return len(self._entries)
 
     def __repr__(self) -> str:
-        notes = [*self._refusals(), *self._fixed_depth(self._division.plan), *self._passed_over()]
+        fixed_depth = self._fixed_depth(self._division.plan)
+        notes = [*self._refusals(), *self._merged(), *fixed_depth, *self._passed_over()]
         return "\n".join([self._summary(), *self._rows(), *notes])
 
     def _summary(self) -> str:
@@ -314,6 +316,10 @@ class Residuals(Sequence[FoundResidual]):
                 what = "Masked" if kind == "masked" else "Refused"
                 gates[f"{what} in row and subset mode", reason][entry.gate] = None
         return [f"{what}, gates {list(own)}: {why}." for (what, why), own in gates.items()]
+
+    def _merged(self) -> list[str]:
+        paths = dict.fromkeys(leaf.path for leaf in self._division.merged.values())
+        return [f"The state {path} {MERGED}." for path in paths]
 
     def _fixed_depth(self, plan: Plan) -> list[str]:
         lines = []

@@ -11,7 +11,7 @@ from jaxreg._core.types import BranchState, Fn, Stream, WithState
 from jaxreg._depth.gate.arms import pair
 from jaxreg._depth.gate.state import by_path, same_structure
 from jaxreg._depth.gate.streams import fresh
-from jaxreg._depth.model.graph import Graph, Node, Place, Program, Value
+from jaxreg._depth.model.graph import Graph, Node, Place, Program, Use, Value
 from jaxreg._flax.closures import refuse_captured_state
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.tracing import TreeDef
@@ -60,7 +60,17 @@ class Trace:
         trace = jax.make_jaxpr(lambda x, state: call(x, state), return_shape=True)
         with refuse_captured_state(_CAPTURED), ops.readable_programs():
             closed, (y, after) = trace(x, state)
-        program = Program(_without_dead_code(closed))
+        read = functools.partial(cls._read, x=x, state=state, y=y, after=after)
+        live = _without_dead_code(closed)
+        found = read(Program(live))
+        # Which uses serve only the state is known once the graph stands.
+        shared = found._shared_pieces()
+        return read(Program(live, shared)) if shared else found
+
+    @classmethod
+    def _read(
+        cls, program: Program, x: Stream, state: BranchState, y: Stream, after: BranchState
+    ) -> "Trace":
         graph = program.graph
         count, results = len(jax.tree.leaves(x)), len(jax.tree.leaves(y))
         olds = dict(zip(by_path(state), graph.inputs[count:], strict=True))
@@ -74,6 +84,18 @@ class Trace:
         main = frozenset(program.upstream(graph.outputs[:results]))
         tree = jax.tree.structure((y, after))
         return cls(program, graph.inputs[:count], from_x, main, leaves, tree)
+
+    def _shared_pieces(self) -> set[Use]:
+        """Where the state is put together from a value that something else reads too."""
+        program, joins = self.program, {ops.STACK, ops.CONCATENATE, ops.ADD, *ops.UPDATES}
+        stored = program.upstream((leaf.new for leaf in self.leaves), stop=self.main) - self.main
+        return {
+            (node.eqn, node.place.calls, i)
+            for node in (program.made_by(value, *joins) for value in stored)
+            if node
+            for i, piece in enumerate(node.ins[:1] if node.name in ops.UPDATES else node.ins)
+            if piece in self.from_x and (piece in self.main or len(program.users[piece]) > 1)
+        }
 
     @property
     def graph(self) -> Graph:
@@ -90,6 +112,9 @@ class Trace:
 
     def reads_x(self, node: Node) -> bool:
         return not self.from_x.isdisjoint(node.ins)
+
+    def reads_old(self, leaf: Leaf) -> bool:
+        return leaf.old is not None and leaf.new in self.program.downstream([leaf.old])
 
 
 def _without_dead_code(closed: ops.Jaxpr) -> ops.Jaxpr:

@@ -464,3 +464,99 @@ def test_a_dropped_layer_adds_nothing_to_a_total_that_an_ungated_scan_carries_on
     run = functools.partial(gated, model, X, state=50.0, where=lambda found: found.index < count)
     total = jax.jit(lambda gates: run(gates=gates)[1])
     assert (total(np.arange(count) > 0), total(np.ones(count, bool))) == (52 + count, 53 + count)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_a_merged_leaf_is_listed_and_refused_where_it_could_stand_still_or_be_stale(scanned):
+    def model(h, decay, state):
+        h, means = layers(h, scanned)
+        return h, {"peak": decay * state["peak"] + means.max() if decay else means.max()}
+
+    state = {"peak": 7.0}
+    assert "The state ['peak'] merges" in str(find_residuals(model, X, 0.9, state=state))
+    with pytest.raises(ValueError, match=r"state \['peak'\], from .*test_state\.py.* never happen"):
+        gated(model, X, 0.9, state=state, mode="fixed-depth")
+    with pytest.raises(ValueError, match="would be stale"):
+        gated(model, X, 0, state=state)
+    for decay, options in [(0.9, {}), (0, {"mode": "row"}), (0, {"group": 3})]:
+        jax.eval_shape(functools.partial(gated, model, X, decay, state=state, **options))
+    assert "merges" not in str(find_residuals(model, X, 0, state=state, group=3))
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_a_count_that_the_means_of_all_layers_read_moves_on(scanned):
+    def model(h, state):
+        def step(h, own):
+            y = f(h, own[0])
+            return h + y, own[1] + (y.mean() - own[1]) / count
+
+        count, means = state[0] + 1, []
+        if scanned:
+            h, means = lax.scan(step, h, (WEIGHTS, state[1]))
+            return h, (count, means)
+        for own in zip(WEIGHTS, state[1], strict=True):
+            h, mean = step(h, own)
+            means.append(mean)
+        return h, (count, jnp.stack(means))
+
+    count, means = gated(model, X, state=(3.0, jnp.ones(3)), gates=GATES)[1]
+    assert count == 4 and ((means == 1) == ~GATES).all()
+
+
+def test_each_count_of_a_stack_stays_with_its_own_mean():
+    def model(h, state):
+        new = []
+        for w, count, mean in zip(WEIGHTS, *state, strict=True):
+            y = f(h, w)
+            h, new = h + y, [*new, (count + 1, mean + (y.mean() - mean) / (count + 1))]
+        return h, tuple(map(jnp.stack, zip(*new, strict=True)))
+
+    counts, _ = gated(model, X, state=(jnp.ones(3), jnp.ones(3)), gates=GATES)[1]
+    assert (counts == 1 + GATES).all()
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_a_queue_never_moves_its_entries_for_a_dropped_branch(scanned):
+    def step(carry, w):
+        y = f(carry[0], w)
+        return (carry[0] + y, jnp.concatenate([carry[1][1:], 0 * y[0, 0, :1]])), None
+
+    def model(h, state):
+        if scanned:
+            return lax.scan(step, (h, state), WEIGHTS)[0]
+        return functools.reduce(lambda carry, w: step(carry, w)[0], WEIGHTS, (h, state))
+
+    queue = gated(model, X, state=jnp.arange(1.0, 6), gates=GATES)[1]
+    assert queue.tolist() == ([3, 4, 5, 0, 0] if scanned else [1, 2, 3, 4, 5])
+
+
+def test_a_total_that_a_later_branch_takes_through_a_loop_is_merged():
+    def model(h, state):
+        y = f(h)
+        h, state = h + y, state + y.mean()
+        step = lambda own, w: ((f(own[0], w), own[1] + own[0].mean()), None)  # noqa: E731
+        z, total = lax.scan(step, (h, state), WEIGHTS)[0]
+        return h + z, total
+
+    assert "merges" in str(find_residuals(model, X, state=5.0))
+    assert gated(model, X, state=5.0, gates=[False, True])[1] == 5
+
+
+def test_a_unit_may_read_its_own_state_by_way_of_a_merged_leaf():
+    def model(h, state):
+        h, (a, b, _) = terms(h)
+        first = state[0] + a
+        spread = jnp.square(first)
+        return h, (first + b, spread * a, spread * b)
+
+    run = jax.jit(lambda gates: gated(model, X, state=(2.0, 0.0, 0.0), gates=gates)[1])
+    assert run(np.ones(3, bool)) == (13, 9, 90)
+    assert run(np.array([False, True, True])) == (12, 0, 0)
+
+
+def test_old_entries_are_not_rounded_to_the_type_of_the_new_ones():
+    def model(h, state):
+        h, digits = terms(h)
+        return h, jnp.stack(digits).astype(jnp.bfloat16).astype(jnp.float32)
+
+    assert gated(model, X, state=jnp.full(3, 1.001), gates=GATES)[1][1] == np.float32(1.001)

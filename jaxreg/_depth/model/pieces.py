@@ -1,0 +1,313 @@
+"""Takes a leaf of the state apart, so that each layer's piece follows that layer's gate.
+
+A value that has one gate, and holds nothing else from `x`, follows that gate whole. Any other is
+split where it was put together, if the operation that did so is one of these:
+
+- a move, a stack or a concatenation. A dropped piece gets the entries that were in its place.
+- an addition or an update on top of the old state. A dropped one hands on what it was given.
+- a sum whose old value is zero, as that of a sown value or of a term is. A dropped term is zero.
+- a scan. A dropped step keeps its own slice, and hands on the carry that it was given.
+
+Each split leaves the kept layers with what they would have written alone. A piece that has several
+gates and cannot be split is *merged*. It stays unless all of them are kept.
+
+A gate replaces the value of its piece, so nothing else may read that value. The exception is a
+*version*: the old state with some layers' additions or updates, which later layers go on from.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.sums import Sum, Sums
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+NO_SUMS: frozenset[Sum] = frozenset()
+MERGED = "merges the branches of several gates, and moves only if all of them are kept"
+
+
+class Old(NamedTuple):
+    """Where a frame holds the piece of the old state that `value` replaces."""
+
+    value: Value
+
+
+class Piece(NamedTuple):
+    """The value stands if all the `sums` ran. Otherwise `old` does, or zeros if that is None.
+
+    One addition or update is not split any further, and has the operands that it `brings`.
+    """
+
+    graph: Graph
+    value: Value
+    old: Hashable | None
+    sums: frozenset[Sum]
+    brings: Sequence[Value] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """The pieces that have gates, and the way to each `Old` among their old values.
+
+    Attributes:
+      gated: The pieces, by their values.
+      undone: Nodes that only rearrange, each with the old value of its result. Run backwards, they
+        give the `Old` of each operand.
+      sliced: Results of scans, each with its old value. A step gets its slice as an `Old`.
+    """
+
+    gated: dict[Value, Piece] = dataclasses.field(default_factory=dict)
+    undone: dict[Node, Hashable] = dataclasses.field(default_factory=dict)
+    sliced: dict[Value, Hashable] = dataclasses.field(default_factory=dict)
+
+    def add(self, other: "Pieces") -> None:
+        self.gated.update(other.gated)
+        self.undone.update(other.undone)
+        self.sliced.update(other.sliced)
+
+
+@dataclasses.dataclass
+class Splitter:
+    """Takes one leaf apart, or one carry of a scan.
+
+    Attributes:
+      together: The sets of sums that run behind one gate.
+      sources: The sums from whose activations each value is computed.
+      sums_of: The sums that a value of this leaf must follow, in a graph.
+    """
+
+    trace: Trace
+    sums: Sums
+    together: Sequence[frozenset[Sum]]
+    sources: Mapping[Value, frozenset[Sum]]
+    sums_of: Callable[[Graph, Value], frozenset[Sum]]
+    _versions: set[Value] = dataclasses.field(default_factory=set)
+
+    @property
+    def program(self) -> Program:
+        return self.trace.program
+
+    def pieces(self, graph: Graph, new: Value, old: Value | None) -> Pieces:
+        found, waiting = Pieces(), [self._piece(graph, new, old)]
+        self._versions = set() if old is None else _versions(self.program, old)
+        while waiting:
+            whole = waiting.pop()
+            pieces = self._split(whole) if self._is_mixed(whole) else []
+            if whole.sums and not pieces:
+                found.gated[whole.value] = whole
+            if any(piece.old == Old(piece.value) for piece in pieces):
+                node = self.program.maker[whole.value]
+                if node.name == ops.SCAN:
+                    found.sliced[whole.value] = whole.old
+                else:
+                    found.undone[node] = whole.old
+            waiting += pieces
+        return found
+
+    def _piece(self, graph: Graph, value: Value, old: Hashable | None) -> Piece:
+        return Piece(graph, value, old, self.sums_of(graph, value))
+
+    def _is_mixed(self, whole: Piece) -> bool:
+        """Whether it has several gates, or would come apart into something from `x` with none."""
+        if not whole.sums:
+            return False
+        is_here = not whole.sums.isdisjoint(self.sums.items[whole.graph])  # Not one for each step.
+        if not (is_here and any(whole.sums <= run for run in self.together)):
+            return True
+        waiting = [whole]
+        while waiting:
+            piece = waiting.pop()
+            if piece.sums:
+                waiting += self._split(piece)
+            elif self._holds_data(piece.brings or [piece.value]):
+                return True
+        return False
+
+    # The splits. Each returns the pieces, or none if it does not apply.
+
+    def _split(self, whole: Piece) -> list[Piece]:
+        node = self.program.maker.get(whole.value)
+        if node is None or whole.brings is not None:
+            return []
+        if node.name == ops.SCAN:
+            is_carry = node.outs.index(whole.value) < node.scan.carried
+            return self._carry(whole, node) if is_carry else self._slices(whole, node)
+        if steps := self._steps(whole):
+            return steps
+        if node.name in (ops.STACK, ops.CONCATENATE):
+            pieces = self._joined(whole, node)
+        elif node.name in (ops.ADD, ops.REDUCE_SUM) and whole.old is None:
+            pieces = [self._piece(whole.graph, term, None) for term in node.ins]
+        else:
+            pieces = self._moved(whole, node)
+        is_free = all(self._may_replace(piece.value) for piece in pieces if piece.sums)
+        return pieces if is_free else []
+
+    def _moved(self, whole: Piece, node: Node) -> list[Piece]:
+        program, operand = self.program, self.program.holder(whole.value)
+        if operand is None or len(node.ins) > 1:
+            return []
+        if node.name == HAND_ON or node.name in ops.RELABELS:
+            return [self._piece(whole.graph, operand, whole.old)]
+        if node.name in ops.CASTS and whole.old is not None:
+            before, after = (program.types[value].dtype for value in (operand, whole.value))
+            if node.name != ops.CONVERT or jnp.promote_types(before, after) != before:
+                return []  # The old entries would be rounded on their way through.
+        is_plain = node.name == ops.TRANSPOSE or ops.keeps_order(node.name, node.params)
+        return [self._in_place_of(whole, whole.graph, operand)] if is_plain else []
+
+    def _joined(self, whole: Piece, node: Node) -> list[Piece]:
+        """A queue is joined too, but its old entries move to other places, so it is not split."""
+        pieces = [self._in_place_of(whole, whole.graph, value) for value in node.ins]
+        updated = [piece for piece in pieces if self._reads_old(piece.value)]
+        are_alike = len(set(map(self.program.shape, node.ins))) == 1
+        are_new = all(piece.sums or self._holds_data([piece.value]) for piece in updated)
+        return pieces if not updated or (are_alike and are_new) else []
+
+    def _in_place_of(self, whole: Piece, graph: Graph, value: Value) -> Piece:
+        return self._piece(graph, value, None if whole.old is None else Old(value))
+
+    def _steps(self, whole: Piece) -> list[Piece]:
+        """Each addition or update from the last to the first, and then what the first was given."""
+        steps, value = [], whole.value
+        while (step := self._step(whole, value)) is not None:
+            assert isinstance(step.old, Value)
+            steps.append(self._as_term(step) or step)
+            value = step.old
+        return [*steps, self._piece(whole.graph, value, whole.old)] if steps else []
+
+    def _step(self, whole: Piece, value: Value) -> Piece | None:
+        node, main = self.program.maker.get(value), self.trace.main
+        if node is None or value in main:
+            return None
+        if node.name == HAND_ON and node.ins[0] in main:
+            return self._step_in_branch(whole.graph, node)
+        base = self._version_in(node)
+        if base is None and node.name in ops.UPDATES and whole.old is None:
+            base = node.ins[0] if self._may_replace(node.ins[0]) else None
+        if base is None:
+            return None
+        brings = list(node.ins)
+        brings.remove(base)
+        handed = self.program.made_by(base, HAND_ON)
+        if handed and base in self._versions and handed.ins[0] not in main:
+            base = handed.ins[0]
+        # The base has gates of its own, so what is computed from it owes them nothing.
+        fresh = self._ingredients(brings, stop=[base]) - {base}
+        sums = NO_SUMS.union(*(self.sources.get(own, NO_SUMS) for own in fresh))
+        return Piece(whole.graph, value, base, sums, brings)
+
+    def _step_in_branch(self, graph: Graph, handed: Node) -> Piece | None:
+        """Updates that a branch reads itself, as it does a cache. They go back to before it."""
+        base: Value | None = handed.ins[0]
+        sums = self.sources.get(handed.ins[0], NO_SUMS)
+        while base is not None and self.sources.get(base):
+            base = self._version_in(self.program.maker[base])
+        return Piece(graph, handed.outs[0], base, sums, ()) if sums and base is not None else None
+
+    def _version_in(self, node: Node) -> Value | None:
+        """The version that the node adds to or updates."""
+        operands = node.ins if node.name == ops.ADD else node.ins[: node.name in ops.UPDATES]
+        alike = (v for v in operands if self.program.shape(v) == self.program.shape(node.outs[0]))
+        return next((value for value in alike if value in self._versions), None)
+
+    def _as_term(self, step: Piece) -> Piece | None:
+        """What an addition brings, if that comes apart in its turn."""
+        if not (step.brings and self.program.made_by(step.value, ops.ADD)):
+            return None
+        term = self._piece(step.graph, step.brings[0], None)
+        is_free = self._may_replace(term.value) and not self._reads_old(term.value)
+        return term if is_free and self._is_mixed(term) and self._split(term) else None
+
+    def _slices(self, whole: Piece, scan: Node) -> list[Piece]:
+        (body,), (_, _, stacks) = scan.bodies, scan.scan.operands(scan.ins)
+        if body not in self.sums.items or self._gated_before(scan, whole.value):
+            return []
+        inner = body.outputs[scan.outs.index(whole.value)]
+        if isinstance(whole.old, Value) and whole.old in stacks:
+            slices = scan.scan.operands(body.inputs)[2]
+            return [self._piece(body, inner, slices[stacks.index(whole.old)])]
+        return [self._in_place_of(whole, body, inner)]
+
+    def _carry(self, whole: Piece, scan: Node) -> list[Piece]:
+        """The step, and the start. Layers with no gates may go on from what gated ones began."""
+        (body,), place = scan.bodies, scan.outs.index(whole.value)
+        first = self._piece(whole.graph, scan.ins[scan.scan.shared + place], whole.old)
+        given, last = body.inputs[scan.scan.shared + place], body.outputs[place]
+        is_in_branch = any(self.sources[out] for out in scan.outs if out in self.trace.main)
+        if is_in_branch or self._gated_before(scan, whole.value) - {first.value}:
+            return []
+        versions = _versions(self.program, given)
+        if not self._reads_old(first.value):
+            if last in versions:  # A total that begins anew must not take up the last call's.
+                first = first._replace(old=None)
+            elif first.sums or given not in self._ingredients([last]):
+                return []
+        self._versions |= versions
+        sums = self.sums_of(body, last) if body in self.sums.items else NO_SUMS
+        return [first, Piece(body, last, given, sums)]
+
+    # What a value is made of.
+
+    def _may_replace(self, value: Value) -> bool:
+        is_own = len(self.program.users[value]) == 1
+        return value not in self.trace.main and (is_own or value in self._versions)
+
+    def _gated_before(self, scan: Node, out: Value) -> set[Value]:
+        return set(filter(self.sources.get, operands_behind(self.program, scan, out)))
+
+    def _reads_old(self, value: Value) -> bool:
+        return not self._versions.isdisjoint(self._ingredients([value]))
+
+    def _holds_data(self, values: Sequence[Value]) -> bool:
+        """Whether they bring something from `x`, other than the leaf that a step is handed."""
+        data = self._ingredients(values) & self.trace.from_x
+        return any(value in self.program.maker or value not in self._versions for value in data)
+
+    def _ingredients(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
+        """Where the ways back from the values end: at an input, or at what the result needs."""
+        ends, seen = set[Value](), set(values)
+        waiting = list(seen)
+        while waiting:
+            value = waiting.pop()
+            node = self.program.maker.get(value)
+            if node is None or value in stop or self.trace.is_main(node):
+                ends.add(value)
+                continue
+            waiting += set(node.ins) - seen
+            seen.update(node.ins)
+        return ends
+
+
+def operands_behind(program: Program, node: Node, out: Value) -> set[Value]:
+    """Those that one result of a node is computed from. In a loop or a call, that may be few."""
+    operands = set(node.ins)
+    return operands & program.upstream([out], stop=operands)
+
+
+def _versions(program: Program, old: Value) -> set[Value]:
+    """`old`, its moves and slices, and what additions, updates and a scan's steps make of those."""
+    found, waiting = {old}, [old]
+    while waiting:
+        value = waiting.pop()
+        later = {own for user in program.users[value] for own in _goes_on_as(program, user, value)}
+        waiting += later - found
+        found |= later
+    return found
+
+
+def _goes_on_as(program: Program, node: Node, value: Value) -> Sequence[Value]:
+    place = node.ins.index(value)
+    if node.name == ops.SCAN:
+        is_carry = 0 <= place - node.scan.shared < node.scan.carried
+        after = [node.outs[place - node.scan.shared]] if is_carry else []
+        return [node.bodies[0].inputs[place], *after]
+    if node.name == ops.ADD:
+        return node.outs if program.shape(value) == program.shape(node.outs[0]) else []
+    if node.name in ops.UPDATES or node.name in ops.PICKS:
+        return [] if place else node.outs
+    return [out for out in node.outs if program.holder(out) == value]
