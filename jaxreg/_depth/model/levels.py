@@ -5,12 +5,15 @@ levels, the one with most of the work is gated: a block and not the adapter in i
 and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
 a block that is not repeated. Then both stay, and the caller must choose.
 
+A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
+keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
+
 A branch may also share what such a sum gives, as attention shares its rotated keys. No gate of the
 branch's can skip that sum, but sharing it does not make it a layer either. So it gets no gate if
 its stream starts and ends on the way to the branch's result, and it has less of the work.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.paths import between, root
@@ -28,42 +31,82 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
     chosen: dict[Graph, list[Item]] = {}
     result, passed_over = Sums(chosen, ()), list(sums.passed_over)
 
-    def work(item: Item) -> float:
-        if isinstance(item, Sum):
-            return trace.program.flops(item.alone)
-        return item.scan.length * sum(map(work, chosen[item.bodies[0]]))
+    def work(items: Iterable[Item]) -> float:
+        return sum(
+            trace.program.flops(item.alone)
+            if isinstance(item, Sum)
+            else item.scan.length * work(chosen[item.bodies[0]])
+            for item in items
+        )
 
     def sums_of(items: Sequence[Item]) -> list[Sum]:
         return [found for item in items for found in result.within(item)]
 
+    def pass_over(graph: Graph, losers: Sequence[Item], reason: str) -> None:
+        chosen[graph] = [item for item in chosen[graph] if item not in losers]
+        passed_over.extend((found.line, reason) for found in sums_of(losers))
+
     # A body comes before the graph around it, and an inner sum before the outer one.
     for graph, items in sums.items.items():
-        totals = {item.total: item for item in items if isinstance(item, Sum)}
-        starts = {item: _starts(item, totals) for item in items}
-        standing: list[Item] = []
+        layers, chosen[graph] = {_node(item): item for item in items}, []
         for outer in items:
             if isinstance(outer, Node):
-                standing.append(outer)
+                chosen[graph].append(outer)
                 continue
-            needed = [item for item in standing if _node(item) in outer.alone]
-            inside = {value for node in outer.path for value in node.outs}
-            inner = [item for item in needed if {outer.origin, *inside} & starts[item]]
-            own_work = work(outer) - sum(map(work, needed))
-            if not inner or own_work > sum(map(work, inner)):
-                standing = [item for item in standing if item not in inner]
-                passed_over += [(found.line, _INNER) for found in sums_of(inner)]
-                begun_inside = [item for item in standing if inside & starts[item]]
-                shared = _ending_in(trace, graph, outer, begun_inside, items, standing)
-                if own_work > sum(map(work, shared)):
-                    standing = [item for item in standing if item not in shared]
-                    passed_over += [(found.line, _SHARED) for found in sums_of(shared)]
-                standing.append(outer)
-            elif outer not in repeated and all(found in repeated for found in sums_of(inner)):
-                standing.append(outer)
-            else:
+            needed = [item for item in chosen[graph] if _node(item) in outer.alone]
+            begun = _begun_inside(trace, outer, layers)
+            inner = [item for item in needed if begun & _origins(item)]
+            own_work = work([outer]) - work(needed)
+            if not inner or own_work > work(inner):
+                pass_over(graph, inner, _INNER)
+                aside = _on_other_inputs(trace, outer, needed, layers)
+                pass_over(graph, aside if own_work > work(aside) else [], _INNER)
+                made = [item for item in chosen[graph] if (begun - {outer.origin}) & _origins(item)]
+                shared = _ending_in(trace, graph, outer, made, items, chosen[graph])
+                pass_over(graph, shared if own_work > work(shared) else [], _SHARED)
+            elif outer in repeated or not all(found in repeated for found in sums_of(inner)):
                 passed_over.append((outer.line, _OUTER))
-        chosen[graph] = standing
+                continue
+            chosen[graph].append(outer)
     return Sums(chosen, passed_over)
+
+
+def _begun_inside(trace: Trace, outer: Sum, layers: Mapping[Node, Item]) -> set[Value]:
+    """The origin, and the streams that begin with it or with work on it.
+
+    A stream from elsewhere is not among them, though its own branches may read the origin.
+    """
+    begun = {outer.origin}
+    for node in between(trace, outer.origin, outer.branch):
+        reads = _origins(layers[node]) if node in layers else node.ins
+        is_work = node not in layers and trace.program.does_work(node)
+        if is_work or not begun.isdisjoint(reads):
+            begun.update(node.outs)
+    return begun
+
+
+def _on_other_inputs(
+    trace: Trace, outer: Sum, needed: Sequence[Item], layers: Mapping[Node, Item]
+) -> list[Item]:
+    """Those of `needed` that owe nothing to the origin, and go on with no other layers' stream."""
+    aside = [item for item in needed if _node(item) not in outer.path]
+    others = layers.keys() - set(map(_node, aside))
+    return [item for item in aside if others.isdisjoint(_stream_before(trace, item, layers))]
+
+
+def _stream_before(trace: Trace, item: Item, layers: Mapping[Node, Item]) -> set[Node]:
+    """The nodes that its stream has passed since the last real work on it."""
+    passed, waiting = set[Node](), list(_origins(item))
+    while waiting:
+        node = trace.program.maker.get(waiting.pop())
+        if node is None or node in passed:
+            continue
+        passed.add(node)
+        if node in layers:
+            waiting += _origins(layers[node])
+        elif not trace.program.does_work(node):
+            waiting += trace.from_x.intersection(node.ins)
+    return passed
 
 
 def _ending_in(
@@ -79,11 +122,11 @@ def _ending_in(
         return []
     on_the_way = set(between(trace, outer.origin, outer.branch))
     others = [item for item in items if _node(item) not in on_the_way]
-    streams = {value for item in others for value in _starts(item, {})}
+    streams = {value for item in others for value in _origins(item)}
     totals = {value for item in set(standing).intersection(others) for value in _node(item).outs}
 
     def is_alone_on_stream(item: Item) -> bool:
-        starts = _starts(item, {})  # It comes back to these in the next step of a scan.
+        starts = _origins(item)  # It comes back to these in the next step of a scan.
         goes_on = (streams | starts) & _carried_to(trace, graph, _node(item), outer)
         return not goes_on and totals.isdisjoint(_terms(trace, starts, outer))
 
@@ -120,10 +163,6 @@ def _node(item: Item) -> Node:
     return item.node if isinstance(item, Sum) else item
 
 
-def _starts(item: Item, totals: dict[Value, Sum]) -> set[Value]:
-    """Where the stream begins that the item adds to."""
-    if isinstance(item, Node):
-        return set(item.scan.operands(item.ins)[1])
-    while item.origin in totals:
-        item = totals[item.origin]
-    return {item.origin}
+def _origins(item: Item) -> set[Value]:
+    """The stream that it adds to. For a scan, that is any of its carries."""
+    return {item.origin} if isinstance(item, Sum) else set(item.scan.operands(item.ins)[1])

@@ -13,13 +13,16 @@ from jaxreg._depth.model.paths import between, needed_alone, root, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-_UNRELATED = "neither side is computed from the other, as with a projected shortcut"
+_UNRELATED = (
+    "neither side is computed from the other, as with a projected shortcut or a loop of experts"
+)
 CONSTANT = "the shortcut does not depend on x, as with learned queries or an input that is not in x"
 _THROUGH_REF = "one side passes through a Ref"
 _FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
 _STACKED = "the terms are stacked and then summed, and not added with +"
 IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
-ACROSS = "one side comes from the other only through other layers, as with a shared bias"
+ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"
+SMALLER = "the shortcut is smaller than the sum, as a mean is, or an input that an ensemble shares"
 NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
 _BACKWARDS = "the shortcut is subtracted from the branch"
 _PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
@@ -55,6 +58,11 @@ class Reasons:
         if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
             return OTHER_WORK
         return NO_WORK if all(map(is_entrywise, path)) else UNWEIGHED
+
+    def has_own_work(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> bool:
+        """Whether that operand alone needs some real work on the path."""
+        alone = needed_alone(self.trace, graph, node, position) if path else ()
+        return any(self.program.does_work(own) and own in path for own in alone)
 
     def is_shared_start(self, shortcut: Value, branch: Value) -> bool:
         """Whether all examples share the shortcut, as they do learned queries under `vmap`.

@@ -5,14 +5,15 @@ own result, and dropping one of its steps is not stochastic depth. A scan that d
 reads slices of `x` can only be over time. Any other repetition may also be a stack of tied layers,
 so it is only marked here, and the caller must choose.
 
-A *weight* is an operand of real work that does not depend on `x`, where another operand does.
+A *weight* is an operand of real work that does not depend on `x`, where another operand does. Mere
+noise is none. Two are the same if they are computed alike from the same arrays, but for a factor.
 A step may have none, as in a Newton-Schulz iteration. It is repeated if no layer comes between its
 runs, which tells it from a pooling that each layer has beside its weights.
 """
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -23,12 +24,29 @@ from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
+_SMALL = 2**16  # Entries. Larger arrays are not read.
+
 
 def weights_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
     program = trace.program
     working = (node for node in nodes if program.does_work(node) and trace.reads_x(node))
     operands = {value for node in working for value in _worked_on(trace, node)} - trace.from_x
-    return {value for value in operands if program.shape(value) and program.is_inexact(value)}
+    return {
+        value for value in operands if _is_array(program, value) and not _is_noise(trace, value)
+    }
+
+
+def _is_array(program: Program, value: Value) -> bool:
+    return bool(program.shape(value)) and program.is_inexact(value)
+
+
+def _is_noise(trace: Trace, value: Value) -> bool:
+    """Whether it is made from random bits, and from no array but their keys."""
+    if value not in trace.from_draws:
+        return False
+    program = trace.program
+    given = (own for own in program.upstream([value]) if not program.sources[own])
+    return not any(len(program.shape(own)) > 1 and program.is_inexact(own) for own in given)
 
 
 def _worked_on(trace: Trace, node: Node) -> set[Value]:
@@ -48,8 +66,10 @@ def scans_over_time(trace: Trace) -> set[Node]:
 def _is_time(trace: Trace, scan: Node) -> bool:
     (body,) = scan.bodies
     _, _, slices = scan.scan.operands(body.inputs)
-    changing = _made_from(body, _changing_inputs(trace.program, scan))
-    counters = changing - trace.from_x
+    inputs = _changing_inputs(trace.program, scan)
+    changing = _made_from(body, inputs)
+    counts = {value for value in inputs - trace.from_x if not trace.program.is_inexact(value)}
+    counters = (changing - trace.from_x) | _made_from(body, counts)  # As is `length - 1 - t`.
     picked = [
         node.ins[0]
         for node in body.nodes
@@ -97,24 +117,42 @@ def _made_from(graph: Graph, values: set[Value]) -> set[Value]:
 
 def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
     """The sums that apply the same weights again to their own result."""
-    program, repeated = trace.program, list[Item]()
-    for items in sums.items.values():
+    repeated: list[Item] = []
+    for graph, items in sums.items.items():
         weights = {item: weights_of(trace, _nodes(item)) for item in items}
-        names = _names(program, {value for own in weights.values() for value in own})
-        alike = collections.defaultdict(list)
-        for item in filter(weights.get, items):
-            alike[frozenset(map(names.get, weights[item]))].append(item)
-        for earlier, later in (
-            pair for same in alike.values() for pair in itertools.pairwise(same)
-        ):
-            if not program.downstream(_last(earlier).outs).isdisjoint(_nodes(later)[0].ins):
-                repeated += [earlier, later]
+        repeated += _applied_again(trace, graph, weights)
         weightless = [item for item in items if isinstance(item, Sum) and not weights[item]]
         repeated += _repeated_without_weights(trace, weightless)
         for scan in items:
             if isinstance(scan, Node) and scan.scan.length > 1:
                 repeated += _repeated_by(trace, sums, scan)
     return {found for item in repeated for found in sums.within(item)}
+
+
+def _applied_again(
+    trace: Trace, graph: Graph, weights: Mapping[Item, set[Value]]
+) -> Iterator[Item]:
+    """Those all of whose weights also work on their result, or have worked on their stream.
+
+    The other use need be no residual: a Runge-Kutta step applies its weights inside its branch.
+    """
+    program = trace.program
+    applied = {node: weights_of(trace, [node]) for node in graph.nodes if trace.is_main(node)}
+    names = _names(program, set().union(*applied.values(), *weights.values()))
+    users = collections.defaultdict(list)
+    for node, own in applied.items():
+        for value in own:
+            users[names[value]].append(node)
+    for item, own in weights.items():
+        uses = [users[names[value]] for value in own]
+        if not uses or min(map(len, uses)) < 2:
+            continue
+        stream = [item.origin] if isinstance(item, Sum) else item.ins
+        after = program.downstream(_last(item).outs, stop=graph.outputs) - set(_last(item).outs)
+        before = program.upstream(stream, stop=graph.inputs)
+        for side in (after, before):
+            if all(any(side.intersection(node.outs) for node in nodes) for nodes in uses):
+                yield item
 
 
 def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum]:
@@ -166,9 +204,12 @@ def _names(program: Program, values: set[Value]) -> dict[Value, int]:
     for value in sorted(program.upstream(values)):
         node, sources = program.maker.get(value), program.sources[value]
         description: Hashable = value
+        if (unscaled := _without_factor(program, value)) in names:
+            names[value] = names[unscaled]
+            continue
         if value in program.known:
-            description = identity(program.known[value])
-        elif node and not node.bodies and not node.has_effects:
+            description = _content(program.known[value])
+        elif node and not node.bodies and (node.name == ops.READ_REF or not node.has_effects):
             operands = tuple(map(names.get, node.ins))
             description = node.name, repr(node.params), operands, node.outs.index(value)
         elif node and node.name in ops.CALLS and not node.has_effects:  # Such as a softplus.
@@ -179,9 +220,25 @@ def _names(program: Program, values: set[Value]) -> dict[Value, int]:
     return names
 
 
+def _without_factor(program: Program, value: Value) -> Value:
+    """The array of which it is a multiple, as `dt * matrix` is."""
+    node = program.made_by(value, ops.MUL, ops.DIV)
+    is_array = [program.size(own) > 1 for own in node.ins] if node else []
+    if node and (is_array == [True, False] or (is_array == [False, True] and node.name == ops.MUL)):
+        return node.ins[is_array.index(True)]
+    return value
+
+
+def _content(array: jax.Array) -> Hashable:
+    """A small constant that each step builds anew, such as a stencil, is the same each time."""
+    if isinstance(array, jax.Array | jax.Ref) or np.size(array) > _SMALL:
+        return identity(array)
+    return np.shape(array), np.asarray(array).tobytes()
+
+
 def identity(array: jax.Array) -> Hashable:
     """Equal for two uses of one array, or of one number."""
-    if isinstance(array, jax.Array):
+    if isinstance(array, jax.Array | jax.Ref):
         return "array", id(array)
     # JAX wraps a NumPy array anew at each use, but does not copy it.
     held = np.asarray(array)

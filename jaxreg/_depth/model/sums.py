@@ -26,6 +26,7 @@ from jaxreg._depth.model.reasons import (
     NO_GRADIENT,
     NO_WORK,
     OTHER_WORK,
+    SMALLER,
     UNWEIGHED,
     Reasons,
 )
@@ -169,7 +170,10 @@ class _Search:
         """The residual, or why it is none. None if that side does not come from the shortcut."""
         trace, program, branch = self.trace, self.program, node.ins[position]
         if program.size(shortcut) != program.size(node.outs[0]):
-            return CONSTANT if self._reasons.is_shared_start(shortcut, branch) else None
+            if shortcut not in trace.from_x:
+                return CONSTANT if self._reasons.is_shared_start(shortcut, branch) else None
+            path = between(trace, root(trace, shortcut), branch)
+            return SMALLER if self._reasons.has_own_work(graph, node, position, path) else None
         if shortcut not in trace.from_x:
             path = between(trace, source_of(program, shortcut), branch)
             return CONSTANT if any(map(program.does_work, path)) else None

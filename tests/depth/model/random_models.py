@@ -78,6 +78,13 @@ def summed_features(h, s):
     return jnp.cumsum(h @ s.w["a"], axis=-1) @ s.w["b"]
 
 
+def associative_recurrence(h, s):
+    def combine(earlier, later):
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    return lax.associative_scan(combine, (jax.nn.sigmoid(h @ s.w["a"]), h), axis=1)[1] @ s.w["b"]
+
+
 def sorted_features(h, s):
     return jnp.sort(h @ s.w["a"], axis=-1) @ s.w["b"]
 
@@ -123,6 +130,15 @@ def conditioned_by_closure(h, s):
 def with_adapter(h, s):
     out = mlp(h, s)
     return out + jnp.tanh(out @ s.w["c"][:, :1]) @ s.w["d"][:1]
+
+
+def with_adapted_input(h, s):
+    return mlp(h + jnp.tanh(h @ s.w["c"][:, :1]) @ s.w["d"][:1], s)
+
+
+def with_adapted_condition(h, s):
+    condition = s.given["condition"]
+    return mlp(h * (condition + condition @ s.w["c"][:, :1] @ s.w["d"][:1])[:, None], s)
 
 
 def with_short_convolution(h, s):
@@ -249,6 +265,7 @@ PARTS = {
         Part(class_token),
         Part(convolution),
         Part(summed_features),
+        Part(associative_recurrence),
         Part(sorted_features),
         Part(recurrence),
         Part(custom_gradient),
@@ -256,6 +273,8 @@ PARTS = {
         Part(conditioned),
         Part(conditioned_by_closure, odds=0.3),
         Part(with_adapter),
+        Part(with_adapted_input),
+        Part(with_adapted_condition),
         Part(with_short_convolution),
         Part(own_token, reads_positions=True),
         Part(flat_neighbours, reads_positions=True),

@@ -33,6 +33,12 @@ TIME = {
     "dt in the weights": over_time(lambda h, x, dt: h + f(h + x, dt * W), DT),
     "positions": over_time(lambda h, x, place: h + f(h + x + place @ OTHERS[0]), W),
     "noise": over_time(lambda h, x, noise: h + f(h + x + noise), X),
+    "indexed from each length": lambda x: lax.fori_loop(
+        0, 4, lambda i, h: h + f(h + x[jnp.arange(4), x[:, 0].argmax(-1) - i]), x[:, 0]
+    ),
+    "noise in a matmul": over_time(
+        lambda h, x, key: h + f(h + x) @ jax.random.normal(key, (4, 4)), jax.random.split(KEY, 4)
+    ),
     "indexed": lambda x: lax.fori_loop(0, 4, lambda i, h: h + f(h + x[:, i]), x[:, 0]),
 }
 
@@ -498,3 +504,63 @@ def test_weights_are_the_same_though_each_step_passes_them_through_a_custom_rule
         return h
 
     assert [found.repeats for found in find_residuals(model, X)] == [False, True, True]
+
+
+def in_lockstep(a):
+    b = -a
+    for _ in range(2):
+        a, b = a + f(a), b + f(b)
+    return a, b
+
+
+STEPS = {
+    "two streams": in_lockstep,
+    "dt in the weights": lambda h: functools.reduce(lambda h, dt: h + f(h, dt * W), (1, 2), h),
+    "a stencil built anew": lambda h: functools.reduce(
+        lambda h, _: h + f(np.eye(4, k=1, dtype=np.float32) @ h), range(2), h
+    ),
+    "midpoints": lambda h: functools.reduce(lambda h, _: h + f(h + f(h) / 2), range(2), h),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_every_step_of_an_unrolled_solver_repeats(name):
+    block, *steps = find_residuals(lambda x: STEPS[name](x + f(x, OTHERS[0])), X)
+    assert not block.repeats and steps and all(found.repeats for found in steps)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_every_group_of_blocks_has_one_level(is_scanned):
+    def group(x, w):
+        h = x + f(x, w)
+        return x + 0.2 * (h + f(h, w.T))
+
+    def model(x):
+        if is_scanned:
+            return lax.scan(lambda x, w: (group(x, w), None), x, OTHERS)[0]
+        return functools.reduce(group, OTHERS, x)
+
+    assert [found.share for found in find_residuals(model, X)] == [1 / 6] * 6
+
+
+@pytest.mark.parametrize(("edit", "gates"), [(adapted, 1), (lambda c: c + f(f(f(c), -W), W.T), 2)])
+def test_a_sum_on_the_context_of_one_branch_has_a_gate_only_if_it_has_more_work(edit, gates):
+    model = lambda x: x[0] + jax.nn.softmax(x[0] @ edit(x[1]).mT) @ x[1]  # noqa: E731
+    assert len(find_residuals(model, (X, X))) == gates
+
+
+def test_the_input_that_an_ensemble_shares_is_listed():
+    table = find_residuals(lambda x: jax.vmap(lambda w: x + f(x, w))(OTHERS), X)
+    assert "the shortcut is smaller than the sum" in str(table)
+
+
+def test_a_branch_may_read_an_outer_ref_but_not_write_to_it():
+    weights, mean = jax.new_ref(jnp.asarray(W)), jax.new_ref(jnp.zeros(()))
+
+    def model(x):
+        x = x + f(x, weights[...])
+        y = f(x, OTHERS[0])
+        mean[...] = y.mean()
+        return x + y
+
+    assert ["outer Ref" in found.problem for found in find_residuals(model, X)] == [False, True]
