@@ -38,7 +38,7 @@ def take_rows(
 
 
 def _gather(x: jax.Array, index: jax.Array, inverse: jax.Array, **_: bool) -> jax.Array:
-    rows = x.at[index].get(mode="clip", wrap_negative_indices=False)
+    rows = jnp.asarray(x).at[index].get(mode="clip", wrap_negative_indices=False)
     if len(index) <= len(x):
         return rows
     inside = lax.expand_dims(index < len(x), range(1, x.ndim))

@@ -126,6 +126,10 @@ def is_differentiated(scopes: str) -> bool:
     return bool(re.search(r"\b(jvp|transpose)\(", scopes))
 
 
+def vmaps_around(scopes: str) -> int:
+    return len(re.findall(r"\bvmap\(", scopes))
+
+
 def is_from_jet(eqn: core.JaxprEqn) -> bool:
     """Whether `jax.experimental.jet` made the equation. It leaves no mark in the name stack.
 

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
-from jaxreg._depth.model.paths import between, needed_alone, root
+from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -26,13 +26,15 @@ from jaxreg._jax.marks import read_marks
 from jaxreg._jax.tracing import is_traced
 
 Bounds = tuple[float, float]
+BatchAxis = Callable[[Value], int | None]  # None where the examples were lost track of.
 Case = TypeVar("Case")
 _UNBOUNDED: Bounds = -math.inf, math.inf
+_PRODUCTS = ops.MUL, ops.MATMUL, ops.CONVOLUTION
 _SCALES = ops.MUL, ops.DIV, ops.AND
 _CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.REMAINDER, ops.AND}
 
 
-def own_masks(trace: Trace, sums: Sums, batch_axis: Callable[[Value], int]) -> dict[Sum, Node]:
+def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
     """For each sum whose branch the model drops by itself, the node that does so."""
     draws = _Draws(trace, batch_axis)
     masks: dict[Sum, Node] = {}
@@ -104,17 +106,24 @@ def _masks_along(
 
 
 def _masked_layers(trace: Trace, graph: Graph, draws: "_Draws") -> Iterator[tuple[Node, Node]]:
-    """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`."""
-    for node in filter(draws.drops, graph.nodes):
-        for position, value in enumerate(node.ins):
-            if value in trace.from_x and value not in draws.drawn:
-                chooses = node.name in (ops.SELECT, ops.COND)
-                others = [v for v in node.ins if v != value] if chooses else []
-                others += _added_to(trace, node.outs[0])
-                origins = {root(trace, v) for v in others if v in trace.from_x} - draws.drawn
-                layer = {own for origin in origins for own in between(trace, origin, value)}
-                alone = needed_alone(trace, graph, node, position) if layer else ()
-                yield from ((own, node) for own in alone if own in layer)
+    """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`.
+
+    They lie between a value that both alternatives come from, and only one of the two.
+    """
+    program = trace.program
+    for node in graph.nodes:
+        is_written = node.name in ops.SCATTERS and draws.picks_examples(node)
+        if not (is_written or draws.drops(node)):
+            continue
+        data = [v for v in node.ins if v in trace.from_x and v not in draws.drawn]
+        for value in data:
+            others = [] if node.name in _PRODUCTS else [v for v in data if v != value]
+            others += (v for v in _added_to(trace, node.outs[0]) if v in trace.from_x)
+            for other in others:
+                common = program.upstream([other], stop=graph.inputs) & trace.from_x - draws.drawn
+                own = program.upstream([value], stop={*common, *graph.inputs})
+                layer = program.downstream(own & common, stop=graph.outputs) & own - common
+                yield from ((program.maker[v], node) for v in layer if v in program.maker)
 
 
 def _added_to(trace: Trace, value: Value) -> Iterator[Value]:
@@ -125,36 +134,54 @@ def _added_to(trace: Trace, value: Value) -> Iterator[Value]:
             yield from _added_to(trace, user.outs[0])
 
 
+def _makes_features(program: Program, node: Node) -> bool:
+    """Whether it does real work, or looks up rows of an embedding."""
+    is_embedding = node.name == ops.GATHER and len(program.shape(node.ins[0])) > 1
+    return program.does_work(node) or (is_embedding and program.is_inexact(node.ins[0]))
+
+
 class _Draws:
     """What is `drawn` from random bits, and which of those values are `choices`."""
 
-    def __init__(self, trace: Trace, batch_axis: Callable[[Value], int]) -> None:
+    def __init__(self, trace: Trace, batch_axis: BatchAxis) -> None:
         self._trace, self._batch_axis = trace, batch_axis
         program = self._program = trace.program
         self._bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
         self.drawn: set[Value] = set(self._bits)
         self.choices: set[Value] = set()
+        self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
         for value in sorted(program.downstream(self._bits) - self._bits):
             self._classify(value)
 
     def _classify(self, value: Value) -> None:
         program, node = self._program, self._program.maker.get(value)
-        sources = program.sources[value]
+        sources, name = program.sources[value], node.name if node else HAND_ON
+        if node and value in self._trace.from_x and _makes_features(program, node):
+            return  # The input may be random too, as tokens that are masked at random are.
+        drawn, noisy = self.drawn.intersection(sources), self._noisy.intersection(sources)
+        read = self._trace.from_x.intersection(sources) - drawn
+        data = {own for own in read if program.size(own) > 1 and program.is_inexact(own)}
+        is_term, is_all_noisy = name in (ops.ADD, ops.SUB), data <= noisy
+        is_picked = name in ops.COMPARISONS or (noisy and not program.is_inexact(value))
+        # A straight-through gate is a hard choice plus terms that only carry a gradient.
+        is_hard = is_term and is_all_noisy and not self.choices.isdisjoint(drawn)
+        if (drawn and not data) or ((drawn or noisy) and is_picked) or is_hard:
+            self.drawn.add(value)
+            if self._is_choice(value, name):
+                self.choices.add(value)
+        elif (drawn and is_term) or (noisy and is_all_noisy):
+            self._noisy.add(value)
+
+    def _is_choice(self, value: Value, name: str) -> bool:
+        program, sources = self._program, self._program.sources[value]
         drawn = [source for source in sources if source in self.drawn]
-        name = node.name if node else HAND_ON
-        data = (v for v in sources if v in self._trace.from_x and v not in self.drawn)
-        has_data = any(program.size(v) > 1 and program.is_inexact(v) for v in data)
-        if not drawn or (has_data and name not in ops.COMPARISONS):
-            return
-        self.drawn.add(value)
         is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
         is_rounded = is_whole and name != ops.BITCAST and any(map(program.is_inexact, drawn))
         is_chosen = [source in self.choices for source in drawn]
         if name == ops.SELECT and sources[0] in self.choices:  # One fixed case is enough.
             is_chosen = [case in self.choices or case not in self.drawn for case in sources[1:]]
-        combine = any if name in (ops.MUL, ops.SELECT) else all
-        if name in _CHOOSES or is_rounded or combine(is_chosen):
-            self.choices.add(value)
+        combine = any if name in (ops.ADD, ops.SUB, ops.MUL, ops.SELECT) else all
+        return name in _CHOOSES or is_rounded or combine(is_chosen)
 
     def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
         """The cases that a flag such as `training` may pick. None if it is no single number."""
@@ -175,9 +202,7 @@ class _Draws:
             others = len(self._program.shape(node.outs[0])) - 1
             is_whole = len(self._program.links(node)) == others
             return is_whole and node.ins[2] not in self._trace.from_x and self.picks_examples(node)
-        is_product = node.name == ops.MUL or (
-            node.name == ops.MATMUL and not ops.summed_axes(node.name, node.params)
-        )
+        is_product = node.name in _PRODUCTS
         if not (is_product or node.name in (ops.SELECT, ops.COND)):
             return False
         if not node.outs or node.outs[0] in self.drawn:
@@ -187,26 +212,35 @@ class _Draws:
                 continue
             (low, high), own = self._facts(choice)
             axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
+            if is_product and len(axes) < len(own):
+                continue  # It varies along an axis that is summed over.
             if is_product:
                 is_sign = (low, high) == (-1, 1)
                 may_drop = low <= 0 <= high and not is_sign
             else:
                 may_drop = low != high
             shape = self._program.shape(node.outs[0])
-            is_whole = axes <= {self._batch_axis(node.outs[0])}
+            is_whole = axes <= self._axes_of_examples(node)
             if may_drop and is_whole and math.prod(shape[a] for a in axes) < math.prod(shape):
                 return True
         return False
 
+    def _axes_of_examples(self, node: Node) -> set[int]:
+        """That of the batch, and those that `vmap` puts before it, for an ensemble's members."""
+        axis, mapped = self._batch_axis(node.outs[0]), ops.vmaps_around(node.path)
+        return set(range(mapped + 1)) if axis is None else {axis, *range(min(axis, mapped))}
+
     def maps_examples(self, node: Node) -> bool:
         """Whether it is a `lax.map` over the batch."""
         is_map = node.name == ops.SCAN and bool(node.outs) and not node.scan.carried
-        return is_map and self._batch_axis(node.outs[0]) == 0
+        return is_map and not self._batch_axis(node.outs[0])
 
     def picks_examples(self, scatter: Node) -> bool:
         """Whether it adds to a random subset of the batch, as DINOv2's blocks do."""
         linked = {link.outs[0] for link in self._program.links(scatter)}
-        return scatter.ins[1] in self.drawn and self._batch_axis(scatter.outs[0]) not in linked
+        return (
+            scatter.ins[1] in self.drawn and (self._batch_axis(scatter.outs[0]) or 0) not in linked
+        )
 
     def _facts(self, choice: Value) -> tuple[Bounds, frozenset[int]]:
         """Its bounds, and the axes along which it may vary. Each value is visited once."""
@@ -238,6 +272,9 @@ class _Draws:
         # A scale for each channel does not stop a mask from dropping whole examples.
         is_scaled = node.name in _SCALES and not self.choices.isdisjoint(node.ins)
         counted = [v in self.choices or not is_scaled for v in node.ins]
+        if node.name == ops.SELECT and node.ins[0] in self.choices:
+            has_zero = any(facts[case].bounds == (0, 0) for case in node.ins[1:])
+            counted = [v in self.choices or not has_zero for v in node.ins]
         return {
             link.outs[0]
             for link in self._program.links(node)

@@ -6,8 +6,8 @@ residuals that are steps in time, `levels` chooses among those that enclose one 
 finds those that the model drops by itself. That makes a `Model`. Once the caller has chosen and
 grouped the sums, `owners` says what each gate skips, `leaves` and `pieces` what it leaves of the
 state, and `depth` which scans can leave out whole steps. That makes a `Division`. For gates on
-rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer of them.
-`rewrite` runs it all.
+rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer of them,
+unless `whole_batch` objects. `rewrite` runs it all.
 """
 
 import collections
@@ -19,8 +19,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import jax
 
 from jaxreg._core.types import BranchState, Stream
-from jaxreg._depth.model import retracing
-from jaxreg._depth.model.batch import Batch, Layout, follow_batch
+from jaxreg._depth.model import retracing, whole_batch
+from jaxreg._depth.model.batch import WHOLE, Batch, Layout, follow_batch
 from jaxreg._depth.model.depth import KeptSteps, Obstacle, kept_steps
 from jaxreg._depth.model.graph import Graph, Node, Value, own_line
 from jaxreg._depth.model.levels import one_level
@@ -81,12 +81,34 @@ class Model:
                 f"its branch already has a random mask for each example, at "
                 f"{self._masks[found].source}. Set the model's own stochastic depth rate to 0"
             )
+        if write := self._write_to_ref(found):
+            return (
+                f"its branch writes to an outer Ref at {write.source}, which a gate cannot undo. "
+                "Pass a plain array in state=, and return its new value"
+            )
         if self._additions[self._terms(found)] > 1:
             return (
                 "its branch is added to the same shortcut twice, and two gates on it would "
                 "disagree. Compute that sum once, and use it in both places"
             )
         return ""
+
+    def _write_to_ref(self, found: Sum) -> Node | None:
+        """A write of what the branch computes, to a Ref that outlives the call."""
+        program = self.trace.program
+        if not self._outer_refs:
+            return None
+        stop = self._outer_refs | {own.total for own, _ in self.residuals}
+        worked = (value for node in filter(program.does_work, found.path) for value in node.outs)
+        users = (program.users[value] for value in program.downstream(worked, stop) - stop)
+        nodes = (node for own in users for node in own if not self._outer_refs.isdisjoint(node.ins))
+        return next((node for node in nodes if node.name != ops.READ_REF and not node.bodies), None)
+
+    @functools.cached_property
+    def _outer_refs(self) -> set[Value]:
+        program = self.trace.program
+        refs = program.downstream(filter(program.is_ref, (*program.known, *program.graph.inputs)))
+        return {value for value in refs if program.is_ref(value) and value not in program.maker}
 
     def _terms(self, found: Sum) -> tuple[Value, Value]:
         return found.origin, root(self.trace, found.branch)
@@ -99,9 +121,9 @@ class Model:
     def _masks(self) -> Mapping[Sum, Node]:
         return own_masks(self.trace, self.sums, self._batch_axis)
 
-    def _batch_axis(self, value: Value) -> int:
-        layout = self.batch.layout(value) if self.batch else None
-        return max(layout.axis, 0) if layout else 0
+    def _batch_axis(self, value: Value) -> int | None:
+        layout = self.batch.layout(value) if self.batch else WHOLE
+        return max(layout.axis, 0) if layout else None
 
 
 class Rows(enum.StrEnum):
@@ -220,7 +242,7 @@ class Division:
         return self._twins[unit, rows]
 
     def _twin(self, unit: Unit, rows: int) -> Twin | str:
-        if node := retracing.handed_indices(self.trace, self.batch, unit):
+        if node := whole_batch.handed_indices(self.trace, self.batch, unit):
             return (
                 f"it mixes the examples at {node.source}, with integers from outside the branch "
                 "that may be indices into the batch"
@@ -232,14 +254,22 @@ class Division:
         other, labels = smaller
         twin = other.plan.all_units()[self.plan.all_units().index(unit)]
         matched = retracing.match(
-            self.trace, self.batch, unit, self._by_label, other.trace, twin, labels, rows
+            self.trace,
+            self.batch,
+            unit,
+            self._by_label,
+            other.trace,
+            other.plan,
+            twin,
+            labels,
+            rows,
         )
-        if matched and retracing.reads_rows_by_place(self.trace, self.batch, unit, matched):
+        if matched and whole_batch.reads_rows_by_place(self.trace, self.batch, unit, matched, rows):
             return (
                 "it mixes the examples, and reads an array from outside by the number of each "
                 "row. Put that array in x"
             )
-        if matched and retracing.handed_total(self.trace, unit, matched):
+        if matched and whole_batch.handed_total(self.trace, self.batch, self.plan, unit, matched):
             return "it mixes the examples, and is handed a total over the whole batch from outside"
         return matched or _NOT_BY_ROWS
 

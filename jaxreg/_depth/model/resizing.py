@@ -18,14 +18,18 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.batch import Batch, Layout, Layouts, follow_batch
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.steps import Edit, Frame, Step, run, unedited
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.tracing import TreeDef, is_traced
 
 Arrays = Sequence[jax.Array]
 Gather = Callable[[jax.Array, Layout], jax.Array]
+
+_SUMS = ops.ADD, ops.SUB, ops.ADD_GRADIENTS
 
 
 class _Unproved(Exception):
@@ -144,8 +148,21 @@ class Resizer:
     def _step(self, node: Node, wants: Layouts, gives: Layouts) -> Step:
         ins = list(map(key_of, node.ins, wants))
 
+        program = self.proof.batch.program
+
+        def resized(*operands: jax.Array) -> Arrays:
+            # An empty result, as `associative_scan` makes, holds no examples and keeps its shape.
+            empty = {
+                i: zeros(program.types[out])
+                for i, out in enumerate(node.outs)
+                if not gives[i] and not program.size(out)
+            }
+            if empty and len(empty) == len(node.outs):
+                return list(empty.values())
+            results = self._resized(node, wants, gives, *operands)
+            return [empty.get(i, result) for i, result in enumerate(results)]
+
         def compute(frame: Frame) -> Arrays:
-            resized = functools.partial(self._resized, node, wants, gives)
             call = resized if any(wants) or any(gives) else node
             return self.edit(node, [frame[key] for key in ins], call)
 
@@ -248,6 +265,26 @@ def _with_saved(gives: Layouts, forward: Batch) -> Layouts:
     return [*gives, *forward.layouts(forward.program.graph.outputs[len(gives) :])]
 
 
+def _adds_of_its_own(backward: Program, cotangents: int) -> bool:
+    """Whether a gradient has a term that no cotangent reaches, as for an auxiliary loss.
+
+    A dropped example would then still give a gradient under masking.
+    """
+    inputs = backward.graph.inputs
+    reached = backward.downstream(inputs[len(inputs) - cotangents :])
+    waiting, seen = list(backward.graph.outputs), set()
+    while waiting:
+        term = source_of(backward, waiting.pop())
+        if term not in reached:
+            constant = backward.known.get(term)
+            if constant is None or np.any(constant):
+                return True
+        elif term not in seen and (node := backward.made_by(term, *_SUMS)):
+            seen.add(term)
+            waiting += node.ins
+    return False
+
+
 def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
     """Traces the rule of a custom derivative, and follows the examples through it."""
     batch, program = proof.batch, proof.batch.program
@@ -316,4 +353,6 @@ def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
     cotangent_types = [program.types[node.outs[i]].to_ct_aval() for i in results]
     layouts = [*first.layouts(saved), *(gives[i] for i in results)]
     second = proved(backward, [*saved_types, *cotangent_types], layouts, len(results))
+    if _adds_of_its_own(second.program, len(results)):
+        raise _Unproved
     return [checked(first, _with_saved(gives, first)), checked(second, [wants[i] for i in varied])]

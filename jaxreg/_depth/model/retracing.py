@@ -7,11 +7,8 @@ shares is not made again, since its rows would then differ from those that the o
 inputs are matched to the first trace by how they are computed, and must be whole or gathered rows
 of the same type.
 
-That is sound only if the branch finds its examples by its own means. An integer from outside that
-reaches a mixing node may be an index into the whole batch, so such a branch is masked instead. So
-is one that is handed a total over the whole batch, such as a count of tokens to divide its own sum
-by, one that picks rows of an outside array by their numbers, and one whose smaller trace fails or
-does not fit.
+That is sound only if the branch finds its examples by its own means, which `whole_batch` checks. A
+branch whose smaller trace fails or does not fit is masked.
 """
 
 import collections
@@ -22,18 +19,17 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.batch import Batch, Layout
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.tracing import Trace
-from jaxreg._jax import jaxpr as ops
-from jaxreg._jax.tracing import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
 class Twin:
     """A unit of the smaller trace. Its `inputs` are values of the first, perhaps gathered."""
 
-    program: Program
+    trace: Trace
+    plan: Plan
     unit: Unit
     nodes: Sequence[Node]
     inputs: Mapping[Value, tuple[Value, Layout | None]]
@@ -55,40 +51,6 @@ def own_code(trace: Trace, unit: Unit) -> tuple[list[Node], list[Value]]:
             inputs.add(value)
     # A node with no result has only an effect, and can wait until the end.
     return sorted(nodes, key=lambda node: min(node.outs, default=np.inf)), sorted(inputs)
-
-
-def handed_indices(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
-    """The first mixing node that an integer from outside the unit reaches as a possible index."""
-    program, (nodes, inputs) = trace.program, own_code(trace, unit)
-    arrays = (v for node in nodes for v in node.ins if v in program.known and program.shape(v))
-    outside = {*inputs, *arrays}  # And all that only rearranges these, or does arithmetic on them.
-    one_hot: set[Value] = set()
-    mixed: set[Value] = set()
-    for node in nodes:
-        indices = [v for v in node.ins if v in outside and program.has_dtype(v, np.integer)]
-        if node in batch.mixing or not mixed.isdisjoint(node.ins):
-            is_arithmetic = node.name in {HAND_ON, *ops.ELEMENTWISE} - ops.COMPARISONS
-            if indices and is_arithmetic and not any(map(program.shape, indices)):
-                outside.update(node.outs)  # Such as a count. It is no index yet.
-            elif indices or not one_hot.isdisjoint(node.ins):
-                return node
-            mixed.update(value for value in node.outs if value not in batch.strides)
-        elif program.does_work(node) or node.name in ops.RANKINGS:
-            continue
-        elif node.name in ops.COMPARISONS:
-            if indices and any(_counts(program, value) for value in node.ins):
-                one_hot.update(node.outs)
-        elif not one_hot.isdisjoint(node.ins):
-            one_hot.update(node.outs)
-        elif not outside.isdisjoint(node.ins):
-            outside.update(node.outs)
-    return None
-
-
-def _counts(program: Program, value: Value) -> bool:
-    while node := program.made_by(value, *ops.KEEPS_NUMBERS):
-        value = node.ins[0]
-    return program.made_by(value, ops.IOTA) is not None
 
 
 def labels(trace: Trace, plan: Plan) -> dict[Value, Hashable]:
@@ -135,6 +97,7 @@ def match(
     unit: Unit,
     by_label: Mapping[Hashable, Value],
     smaller: Trace,
+    smaller_plan: Plan,
     twin: Unit,
     twin_labels: Mapping[Value, Hashable],
     rows: int,
@@ -167,49 +130,7 @@ def match(
         if not fits(own, value, layout):
             return None
         inputs[value] = own, layout
-    return Twin(smaller.program, twin, nodes, inputs)
-
-
-def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> bool:
-    """Whether an array with a row for each example is not gathered, as in `array[:len(h)]`.
-
-    The twin would read its first rows, which belong to other examples.
-    """
-    if any(batch.wanted(value) for value, layout in twin.inputs.values() if layout is None):
-        return True
-    known, (nodes, _) = trace.program.known, own_code(trace, unit)
-    for value in {value for node in nodes for value in node.ins if value in known}:
-        if layout := batch.wanted(value):
-            if is_traced(known[value]) or not trace.program.has_dtype(value, np.generic):
-                return True
-            rows = np.moveaxis(np.asarray(known[value]), layout.axis, 0)
-            if (rows != rows[:1]).any():
-                return True
-    return False
-
-
-def handed_total(trace: Trace, unit: Unit, twin: Twin) -> bool:
-    """Whether the twin takes something whole that would differ on a smaller batch."""
-    program = trace.program
-    olds = (leaf.old for leaf in trace.leaves if leaf.old is not None)
-    state = (program.downstream(olds) - trace.main) | set(unit.writes.values())
-    for other, (value, layout) in twin.inputs.items():
-        is_number = program.is_inexact(value) or program.has_dtype(value, np.signedinteger)
-        if layout or value in state:
-            continue
-        if value in trace.from_x:
-            return True
-        if is_number and _ingredients(program, value) != _ingredients(twin.program, other):
-            return True
-    return False
-
-
-def _ingredients(program: Program, value: Value) -> set[Hashable]:
-    """The shapes and the plain numbers that a value is computed from."""
-    behind = program.upstream([value])
-    known = (program.known[v] for v in behind if v in program.known and not program.shape(v))
-    numbers = (repr(own) for own in known if not isinstance(own, jax.Array))
-    return {*map(program.shape, behind), *numbers}
+    return Twin(smaller, smaller_plan, twin, nodes, inputs)
 
 
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:

@@ -119,7 +119,7 @@ class UnitArms:
             return run(steps, frame, [key_of(*own) for own in wanted], unit.checkpoints)
         twin = division.twin(unit, fewer)
         assert not isinstance(twin, str)
-        own = Frame(twin.program.known)
+        own = Frame(twin.trace.program.known)
         for value, (source, layout) in twin.inputs.items():
             own[value] = gather(frame[source], layout) if layout else frame[source]
         edit = self._scaled(twin.unit, order.gather(jnp.asarray(kept), size))

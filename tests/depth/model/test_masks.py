@@ -27,6 +27,11 @@ def drawn_outside_a_scan(x):
     return lax.scan(lambda x, own: (x + own[0] * f(x, own[1]), None), x, (masks, W[None]))[0]
 
 
+def straight_through(logit):
+    soft = jax.nn.sigmoid(logit + random.logistic(KEY, (4, 1, 1)))
+    return soft + lax.stop_gradient((soft > 0.5) - soft)
+
+
 MASKS = {
     "where": lambda x: x + drop_path(f(x)),
     "floor": lambda x: x + floored(f(x)),
@@ -72,6 +77,27 @@ MASKS = {
     "mapped": lambda x: (
         x + lax.map(lambda own: f(own[0]) * random.bernoulli(own[1]), (x, random.split(KEY, 4)))
     ),
+    "before a relu": lambda x: jnp.where(
+        random.bernoulli(KEY), jax.nn.relu(x + f(x)), jax.nn.relu(x)
+    ),
+    "of a returned sum": lambda x: jnp.stack(
+        [y := x + f(x), jnp.where(random.bernoulli(KEY), y, x)]
+    ),
+    "written to a subset": lambda x: x.at[(i := random.permutation(KEY, 4)[:2])].set(
+        (rows := x[i]) + f(rows)
+    ),
+    "straight through": lambda x: x + straight_through(W[0, 0]) * f(x),
+    "straight through, by content": lambda x: x + straight_through(x[:, :1, :1]) * f(x),
+    "categorical": lambda x: x + f(x) * random.categorical(KEY, x[:, 0, :2])[:, None, None],
+    "in an ensemble": lambda x: jax.vmap(
+        lambda w, key: (h := x @ w) + f(h, w.T) * random.bernoulli(key, 0.8, (4, 1, 1))
+    )(jnp.stack([W, -W]), random.split(KEY)),
+    "on the layer scale": lambda x: x + f(x) * jnp.where(random.bernoulli(KEY), W[0], 0),
+    "on the weights": lambda x: x + f(x) @ (W * random.bernoulli(KEY)),
+    "on tokens that are masked at random": lambda x: (
+        (h := jnp.asarray(W)[jnp.where(random.bernoulli(KEY, 0.2, (4, 4)), 0, x.argmax(-1))])
+        + drop_path(f(h))
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -93,6 +119,9 @@ NOT_MASKS = {
     "flat dropout": lambda x: x + f(x) * random.bernoulli(KEY, 0.8, (16,)).reshape(4, 4, 1),
     "a token of each": lambda x: x + f(x).at[jnp.arange(4), random.randint(KEY, (4,), 0, 4)].set(0),
     "noise": lambda x: x + f(x) * random.uniform(KEY, (4, 1, 1)),
+    "of single weights": lambda x: x + f(x, W * random.bernoulli(KEY, 0.8, W.shape)),
+    "noisy routing": lambda x: x + f(x) * random.categorical(KEY, x[..., :2])[..., None],
+    "tokens under vmap": jax.vmap(lambda x: x + drop_path(f(x), shape=(4, 1))),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }
@@ -104,7 +133,8 @@ def test_a_models_own_drop_path_is_refused(name):
     (found,) = find_residuals(model, X)
     lines = masked_sums(jax.make_jaxpr(jax.value_and_grad(lambda x: model(x).sum()))(X))
     assert bool(found.problem) == (name in MASKS)
-    if name not in ("by cond", "by a subset"):  # Those really skip.
+    # The first three really skip. The report is given no x, so it cannot tell members from tokens.
+    if name not in ("by cond", "by a subset", "written to a subset", "in an ensemble"):
         assert lines == [found.source] * (name in MASKS)
     if name in MASKS:
         with pytest.raises(ValueError, match=f"{HERE}.*random mask.*rate to 0"):

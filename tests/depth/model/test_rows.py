@@ -153,6 +153,9 @@ MASKED = {
     ),
     "counted rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[jnp.arange(len(h)), :1],
     "the first rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[: len(h)],
+    "counted rows of an activation": lambda h, w: (
+        f(h - h.mean(0), w) * jax.nn.relu(X @ W)[jnp.arange(len(h)), h[:, 0].argmax(-1)][:, None]
+    ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
 }
 
@@ -256,6 +259,45 @@ def test_a_sum_over_some_rows_is_never_divided_by_the_count_of_all(source):
     assert [found.rows for found in find_residuals(model, x)] == ["masked"] * 2
     got = jax.jit(lambda x: subset(model, x, gates=[HALF, HALF]))(x)
     assert_close(got, model(x, factors(HALF, 0.5)))
+
+
+SHARES = {
+    "of a mask": lambda mask: mask / mask.sum(),
+    "of the batch": lambda mask: mask / mask.size,
+    "in a constant": lambda mask: np.full(4, 1 / mask.size, np.float32),
+}
+
+
+@pytest.mark.parametrize("name", SHARES)
+def test_weights_that_hold_a_total_over_the_batch_are_not_gathered(name):
+    def model(x, gate=1.0):
+        shares = SHARES[name](x[1])
+        layer = lambda h, w: (h + gate * ((y := f(h, w)) - (y * shares).sum((0, 1))), None)  # noqa: E731
+        return lax.scan(layer, x[0], TABLE[:2])[0]
+
+    x = X, np.ones((4, 4, 1), np.float32)
+    got = jax.jit(lambda x: subset(model, x, gates=[HALF, HALF]))(x)
+    assert_close(got, model(x, factors(HALF, 0.5)))
+
+
+def test_a_branch_that_mixes_may_read_a_mask_and_the_stream_of_another():
+    def model(x):
+        layer = lambda h, w: (h + jax.nn.standardize(f(h, w) * (1 - x[1]), 0), None)  # noqa: E731
+        return lax.scan(layer, jax.nn.standardize(x[0], 0), TABLE[:2])[0]
+
+    assert [found.rows for found in find_residuals(model, (X, X))] == ["mixed"] * 2
+
+
+def test_a_rule_that_gives_a_gradient_of_its_own_is_not_called_apart():
+    with_loss = jax.custom_vjp(lambda y, loss: y)
+    with_loss.defvjp(lambda y, loss: (y, loss), lambda loss, g: (g, jnp.ones_like(loss)))
+    assert find_residuals(lambda h: h + with_loss(f(h), f(h) ** 2), X)[0].rows == "mixed"
+
+
+def test_an_empty_part_of_a_branch_keeps_its_shape():
+    branch = lambda h: jnp.concatenate([*jnp.split(f(h), [0], 1), f(h)[:, 4:]], 1)  # noqa: E731
+    got = jax.jit(lambda x: subset(lambda h: h + branch(h), x))(X)
+    assert_close(got, X + factors(HALF, 0.5) * f(X))
 
 
 @pytest.mark.parametrize("mode", ["row", "subset"])

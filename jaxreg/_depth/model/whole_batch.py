@@ -1,0 +1,164 @@
+"""Finds where a branch that mixes the examples also depends on the whole batch.
+
+Its twin from `retracing` would then not be the model's own code on the kept rows, so it is masked.
+Masking is always right, so each test here errs towards it. There are three ways:
+
+- An integer from outside reaches a mixing node, and may be an index into the whole batch.
+- It picks rows of an outside array by their numbers, which are others on a smaller batch.
+- It is handed a total over the whole batch, such as a count of tokens to divide its own sum by.
+"""
+
+from collections.abc import Collection, Hashable
+
+import jax
+import numpy as np
+
+from jaxreg._depth.model.batch import Batch
+from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
+from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.repeats import identity
+from jaxreg._depth.model.retracing import Twin, own_code
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import is_traced
+
+
+def handed_indices(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
+    """The first mixing node that an integer from outside the unit reaches as a possible index."""
+    program, (nodes, inputs) = trace.program, own_code(trace, unit)
+    arrays = (v for node in nodes for v in node.ins if v in program.known and program.shape(v))
+    outside = {*inputs, *arrays}  # And all that only rearranges these, or does arithmetic on them.
+    one_hot: set[Value] = set()
+    mixed: set[Value] = set()
+    for node in nodes:
+        indices = [v for v in node.ins if v in outside and program.has_dtype(v, np.integer)]
+        if node in batch.mixing or not mixed.isdisjoint(node.ins):
+            is_arithmetic = node.name in {HAND_ON, *ops.ELEMENTWISE} - ops.COMPARISONS
+            if indices and is_arithmetic and not any(map(program.shape, indices)):
+                outside.update(node.outs)  # Such as a count. It is no index yet.
+            elif indices or not one_hot.isdisjoint(node.ins):
+                return node
+            mixed.update(value for value in node.outs if value not in batch.strides)
+        elif program.does_work(node) or node.name in ops.RANKINGS:
+            continue
+        elif node.name in ops.COMPARISONS:
+            if indices and any(_counts(program, value) for value in node.ins):
+                one_hot.update(node.outs)
+        elif not one_hot.isdisjoint(node.ins):
+            one_hot.update(node.outs)
+        elif not outside.isdisjoint(node.ins):
+            outside.update(node.outs)
+    return None
+
+
+def _counts(program: Program, value: Value) -> bool:
+    while node := program.made_by(value, *ops.KEEPS_NUMBERS):
+        value = node.ins[0]
+    return program.made_by(value, ops.IOTA) is not None
+
+
+def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows: int) -> bool:
+    """Whether an array with a row for each example is not gathered, as in `array[:len(h)]`.
+
+    The twin would read its first rows, which belong to other examples.
+    """
+    if any(batch.wanted(value) for value, layout in twin.inputs.values() if layout is None):
+        return True
+    counted = _counted_lengths(trace, unit, batch.rows) & _counted_lengths(
+        twin.trace, twin.unit, rows
+    )
+    if any(length % batch.rows == 0 for lengths in counted for length in lengths):
+        return True
+    known, (nodes, _) = trace.program.known, own_code(trace, unit)
+    for value in {value for node in nodes for value in node.ins if value in known}:
+        if layout := batch.wanted(value):
+            if is_traced(known[value]) or not trace.program.has_dtype(value, np.generic):
+                return True
+            each = np.moveaxis(np.asarray(known[value]), layout.axis, 0)
+            if (each != each[:1]).any():
+                return True
+    return False
+
+
+def _counted_lengths(trace: Trace, unit: Unit, rows: int) -> set[ops.Shape]:
+    """For each lookup in an outside array that counts to `rows`, the lengths of its axes."""
+    program, lengths = trace.program, set[ops.Shape]()
+    for node in own_code(trace, unit)[0]:
+        if node.name == ops.GATHER and node.ins[0] not in trace.from_x:
+            numbers = _integers_behind(program, node.ins[1])
+            counts = (v for v in numbers if v in program.known or program.made_by(v, ops.IOTA))
+            if any(rows in program.shape(value) for value in counts):
+                shape = program.shape(node.ins[0])
+                lengths.add(tuple(shape[axis] for axis in ops.axes_looked_up(node.params)))
+    return lengths
+
+
+def _integers_behind(program: Program, index: Value) -> set[Value]:
+    """What the index is computed from by arithmetic, and not by a sort or the like."""
+    found, waiting = {index}, [index]
+    while waiting:
+        node = program.maker.get(waiting.pop())
+        operands = node.ins if node and node.name not in ops.RANKINGS else ()
+        new = {value for value in operands if program.has_dtype(value, np.integer)} - found
+        found |= new
+        waiting += new
+    return found
+
+
+def handed_total(trace: Trace, batch: Batch, plan: Plan, unit: Unit, twin: Twin) -> bool:
+    """Whether the twin takes something that would differ on a smaller batch.
+
+    That may be a total, or rows that hold one, as `mask / mask.sum()` does. The streams are exempt,
+    since the branch is a function of those.
+    """
+    program, other_program = trace.program, twin.trace.program
+    olds = (leaf.old for leaf in trace.leaves if leaf.old is not None)
+    state = (program.downstream(olds) - trace.main) | set(unit.writes.values())
+    streams, other_streams = _streams(plan), _streams(twin.plan)
+    for other, (value, layout) in twin.inputs.items():
+        if value in state:
+            continue
+        behind = program.upstream([value], stop=streams) - streams
+        other_behind = other_program.upstream([other], stop=other_streams) - other_streams
+        if layout:
+            differs = _mixes(batch, behind, streams)
+        elif value in trace.from_x:
+            differs = True
+        elif program.is_inexact(value) or program.has_dtype(value, np.integer):
+            shapes = set(map(program.shape, behind)), set(map(other_program.shape, other_behind))
+            differs = shapes[0] != shapes[1]
+        else:
+            continue
+        mine, others = _constants(program, behind), _constants(other_program, other_behind)
+        if differs or _contents(mine, others, not layout) != _contents(others, mine, not layout):
+            return True
+    return False
+
+
+def _streams(plan: Plan) -> set[Value]:
+    units = plan.all_units()
+    origins = (found.origin for unit in units for found in unit.sums)
+    return {*origins, *(value for unit in units for value in unit.outs)}
+
+
+def _mixes(batch: Batch, values: set[Value], streams: set[Value]) -> bool:
+    """Whether a mixing node makes any of the values. A scan of layers is judged by its body."""
+    makers = batch.mixing.intersection(map(batch.program.maker.get, values))
+    inside = (
+        {v for body in node.bodies for own in body.nodes for v in own.outs} for node in makers
+    )
+    return any(map(streams.isdisjoint, inside))
+
+
+def _constants(program: Program, values: Collection[Value]) -> dict[Hashable, jax.Array]:
+    known = (v for v in values if v in program.known and program.has_dtype(v, np.generic))
+    arrays = (program.known[value] for value in known if not is_traced(program.known[value]))
+    return {identity(array): array for array in arrays}
+
+
+def _contents(
+    constants: dict[Hashable, jax.Array], others: Collection[Hashable], with_arrays: bool
+) -> set[bytes]:
+    """Those of the constants that the other trace does not share, so that no weight is read."""
+    own = (np.asarray(array) for name, array in constants.items() if name not in others)
+    return {array.tobytes() for array in own if with_arrays or not array.ndim}
