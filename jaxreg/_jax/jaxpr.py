@@ -54,7 +54,10 @@ LOOKUPS = {"dynamic_slice", GATHER}
 COMPARISONS = {LT, LE, GT, GE, EQ, NE, "eq_to", "le_to", "lt_to"}
 ROUNDS = {FLOOR, "ceil", "round"}
 ROUNDINGS = ROUNDS | {SIGN}
-RANKINGS = {"argmax", "argmin", "top_k", "sort"}
+# Such functions make the levels of a schedule, and no mask.
+CURVES = {"sqrt", "rsqrt", "pow", "exp", "exp2", "expm1", "log", "log1p", "logistic", "sin", "cos"}
+SORTS = {"top_k", "sort"}  # A result has entries of the operand in its place, if there is one.
+RANKINGS = SORTS | {"argmax", "argmin"}
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
 FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}

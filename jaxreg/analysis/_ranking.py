@@ -18,9 +18,9 @@ from jaxreg._depth.gate import streams
 from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.model import drawing
 from jaxreg._depth.model.model import Division, Model
-from jaxreg._depth.model.repeats import identity
 from jaxreg._depth.model.rewrite import Runner
 from jaxreg._depth.model.table import FoundResidual, Group, Residuals, Table, Where, check_choice
+from jaxreg._depth.model.weights import identity
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.backend import using_cpu_path
 from jaxreg._jax.tracing import TreeDef

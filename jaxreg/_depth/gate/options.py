@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxreg._core import checks
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, StackMode
 from jaxreg._core.scaling import scale_factor
-from jaxreg._core.sharding import Shards, checked_for_rows, mapped_axes
+from jaxreg._core.sharding import Shards, agreed_gate, checked_for_rows, mapped_axes
 from jaxreg._core.types import Key, Kwargs, PyTree, Shortcut, Stream
 from jaxreg._depth.gate import streams
 from jaxreg._depth.gate.draws import Array, Gate, sample_gate, sample_layers, shared_if_equal
@@ -102,6 +102,14 @@ class GateOptions:
         is_threefry = jax.random.key_impl(keys) == "threefry2x32"
         kept = jax.vmap(draw)(*each) if is_threefry else lax.map(lambda own: draw(*own), each)
         return self._gate(kept, rates, shards)
+
+    def agreed(self, gates: Gate, x: Stream) -> Gate:
+        """A stack of gates as the engine applies it: batch gates are those of the first device."""
+        kept = gates.kept
+        if not isinstance(kept, jax.Array) or kept.ndim != 1 or gates.settled is not None:
+            return gates
+        mapped = mapped_axes(streams.leader(x), self.axis_name)
+        return dataclasses.replace(gates, kept=agreed_gate(kept, mapped)) if mapped else gates
 
     def _gate(self, kept: Array | None, rate: Rate | Rates, shards: int | None = None) -> Gate:
         """`shards` is given if `kept` was drawn."""

@@ -50,6 +50,9 @@ def run_closed(
         regrouped.append(number)
         kept[number] = keep[group]
     division = Division(model, regrouped)
+    for merged in division.merged:
+        if len({kept[gate] for gate in merged.gates}) > 1:
+            raise merged.error("With some of them removed, it would never move.")
     plan, runner = division.plan, _Runner(division, entries.placeholder)
     frame = Frame(runner.program.known).holding(plan.graph.inputs, inputs)
     return run(

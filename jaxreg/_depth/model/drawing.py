@@ -18,7 +18,6 @@ from jaxreg._depth.gate.rates import Rates, RatesLike, StagedRate, checked_rates
 from jaxreg._depth.model.depth import KeptSteps
 from jaxreg._depth.model.model import Division
 from jaxreg._depth.model.owners import Plan
-from jaxreg._depth.model.pieces import MERGED
 from jaxreg._depth.stack.scans import segments
 
 # Each number of rows compiles an unrolled model's branches once more, and may cost a trace. Up to
@@ -73,22 +72,15 @@ def draw(
 
 def _check_merged_state(division: Division, gates: Gate) -> None:
     """Refuses a merged leaf that would stand still for good, or pass for this step's record."""
-    for value, leaf in division.merged.items():
-        has_rows = division.model.batch is not None and division.batch.by_example(value)
+    for merged in division.merged:
+        has_rows = division.model.batch is not None and division.batch.by_example(merged.value)
         if gates.mode in ("row", "subset") and not has_rows:
             continue  # It moves if each of its gates keeps any row.
         if gates.mode == "fixed-depth":
-            effect = "At fixed depth, that may never happen"
-        elif not division.trace.reads_old(leaf):
-            effect = f"In any other step it would be {'zero' if leaf.old is None else 'stale'}"
-        else:
-            continue
-        raise ValueError(
-            f"The state {leaf.path}, from {division.trace.program.maker[value].source}, {MERGED}. "
-            f"{effect}. Keep an entry for each branch in the state, and merge the entries after "
-            "the call. Or return the value with the result, or give its branches one gate with "
-            "group=."
-        )
+            raise merged.error("At fixed depth, that may never happen.")
+        if not division.trace.reads_old(merged.leaf):
+            what = "zero" if merged.leaf.old is None else "stale"
+            raise merged.error(f"In any other step it would be {what}.")
 
 
 def _scans_at_fixed_depth(

@@ -142,6 +142,7 @@ class ModelGates:
         count = len(set(division.gates) - {None})
         rates = drawing.rates_for(count, self.rate, self.schedule)
         drawn = drawing.draw(self.key, x, rates, self.gates, division, self.options)
+        drawn = self.options.agreed(drawn, x)
         gates = drawing.for_each_sum(drawn, division.gates)
         runner = Runner(division, self.options, drawing.few_sizes(gates, division.plan))
         inputs = jax.tree.leaves((x, state))

@@ -15,7 +15,13 @@ import functools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.pieces import NO_SUMS, Piece, Pieces, Splitter, operands_behind
+from jaxreg._depth.model.pieces import (
+    NO_SUMS,
+    Piece,
+    Pieces,
+    Splitter,
+    operands_behind,
+)
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
 from jaxreg._jax import jaxpr as ops
@@ -30,7 +36,7 @@ class Leaves:
     Attributes:
       sources: The sums from whose activations each value is computed, within its own graph.
       pieces: The values that gates may replace by old ones.
-      leaf_of: The leaf of each piece that is computed from activations.
+      leaf_of: The leaf of each piece, if the leaf is computed from activations.
     """
 
     sources: Sources
@@ -49,9 +55,7 @@ def follow_leaves(
     sources: dict[Value, frozenset[Sum]] = {}
     _add_sources(trace, sums, trace.graph, owner, sources)
     leaves = Leaves(sources)
-    splitter = Splitter(
-        trace, sums, together, sources, lambda _, value: sources.get(value, NO_SUMS)
-    )
+    splitter = Splitter(trace, sums, together, sources)
     for body, last, given in _carries(sums):
         leaves.pieces.add(splitter.pieces(body, last, given))
     staying = [leaf for leaf in trace.leaves if sources[leaf.new]]
@@ -59,16 +63,14 @@ def follow_leaves(
         _check_shape(trace, leaf)
         own = splitter.pieces(trace.graph, leaf.new, leaf.old)
         leaves.pieces.add(own)
-        leaves.leaf_of.update(dict.fromkeys(own.gated, leaf))
+        leaves.leaf_of.update(dict.fromkeys([*own.gated, *own.ungated], leaf))
 
     service = _Service(trace, sums, {leaf.new for leaf in staying}, dict(leaves.pieces.gated))
     for leaf in filter(service.only_serves, trace.leaves if staying else ()):
         _check_shape(trace, leaf)
-        splitter = Splitter(
-            trace, sums, together, sources, functools.partial(service.sums_of, leaf)
-        )
+        splitter = _ServingSplitter(trace, sums, together, sources, service, leaf, gate_of)
         own = splitter.pieces(trace.graph, leaf.new, leaf.old)
-        gated = {v: piece for v, piece in own.gated.items() if service.agree(leaf, piece, gate_of)}
+        gated = {value: piece for value, piece in own.gated.items() if not splitter.is_mixed(piece)}
         leaves.pieces.add(dataclasses.replace(own, gated=gated))
     return leaves
 
@@ -133,16 +135,7 @@ class _Service:
         others |= {own.new for own in self.trace.leaves if own is not leaf}.difference(self.staying)
         return not reached.isdisjoint(self.staying) and reached.isdisjoint(others)
 
-    def sums_of(self, leaf: Leaf, graph: Graph, value: Value) -> frozenset[Sum]:
-        return NO_SUMS.union(*(piece.sums for piece in self._served(leaf, graph, value)))
-
-    def agree(self, leaf: Leaf, piece: Piece, gate_of: Mapping[Sum, Hashable]) -> bool:
-        """Whether all that the piece serves stays when it does."""
-        served = self._served(leaf, piece.graph, piece.value)
-        gates = {frozenset(map(gate_of.get, own.sums)) for own in served}
-        return len(gates) == 1 and all(own.graph is piece.graph for own in served)
-
-    def _served(self, leaf: Leaf, graph: Graph, value: Value) -> list[Piece]:
+    def served(self, leaf: Leaf, graph: Graph, value: Value) -> list[Piece]:
         """The pieces within a graph that read what `value` is made from, or else the old leaf."""
         assert leaf.old is not None
         whole = self._reached([leaf.old])
@@ -176,6 +169,23 @@ class _Service:
         running = {copy for new in updated for copy in _copies(trace, new)}
         derived = {leaf.new for leaf in own} - trace.program.downstream(trace.x, stop=running)
         return running.union(*(_copies(trace, new) for new in derived))
+
+
+@dataclasses.dataclass
+class _ServingSplitter(Splitter):
+    """Takes apart a leaf that serves others, until all that a piece serves stays when it does."""
+
+    service: _Service
+    leaf: Leaf
+    gate_of: Mapping[Sum, Hashable]
+
+    def sums_of(self, graph: Graph, value: Value) -> frozenset[Sum]:
+        return NO_SUMS.union(*(own.sums for own in self.service.served(self.leaf, graph, value)))
+
+    def is_mixed(self, whole: Piece) -> bool:
+        served = self.service.served(self.leaf, whole.graph, whole.value)
+        gates = {frozenset(map(self.gate_of.get, own.sums)) for own in served}
+        return len(gates) > 1 or any(own.graph is not whole.graph for own in served)
 
 
 def _copies(trace: Trace, value: Value) -> Iterator[Value]:

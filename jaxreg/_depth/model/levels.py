@@ -74,39 +74,54 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
 def _begun_inside(trace: Trace, outer: Sum, layers: Mapping[Node, Item]) -> set[Value]:
     """The origin, and the streams that begin with it or with work on it.
 
-    A stream from elsewhere is not among them, though its own branches may read the origin.
+    A stream from elsewhere is not among them, though work on the origin may be added to it.
     """
     begun = {outer.origin}
     for node in between(trace, outer.origin, outer.branch):
-        reads = _origins(layers[node]) if node in layers else node.ins
-        is_work = node not in layers and trace.program.does_work(node)
-        if is_work or not begun.isdisjoint(reads):
+        if node in layers:
+            is_begun = not begun.isdisjoint(_origins(layers[node]))
+        elif node.name == ops.ADD and not begun.issuperset(node.ins):
+            is_begun = not (
+                begun.isdisjoint(node.ins) or _joins_layers(trace, node, begun, outer, layers)
+            )
+        else:
+            is_begun = trace.program.does_work(node) or not begun.isdisjoint(node.ins)
+        if is_begun:
             begun.update(node.outs)
     return begun
+
+
+def _joins_layers(
+    trace: Trace, addition: Node, begun: set[Value], outer: Sum, layers: Mapping[Node, Item]
+) -> bool:
+    """Whether it adds work on the origin to the stream of other layers."""
+    own, other = addition.ins if addition.ins[0] in begun else addition.ins[::-1]
+    is_stream = any(trace.program.maker.get(v) in layers for v in _stream(trace, [other], layers))
+    return is_stream and outer.origin not in _stream(trace, [own], layers)
 
 
 def _on_other_inputs(
     trace: Trace, outer: Sum, needed: Sequence[Item], layers: Mapping[Node, Item]
 ) -> list[Item]:
-    """Those of `needed` that owe nothing to the origin, and go on with no other layers' stream."""
+    """Those of `needed` that owe nothing to the origin, and share nothing with other layers."""
     aside = [item for item in needed if _node(item) not in outer.path]
-    others = layers.keys() - set(map(_node, aside))
-    return [item for item in aside if others.isdisjoint(_stream_before(trace, item, layers))]
+    aside = [item for item in aside if isinstance(item, Node) or outer.alone.issuperset(item.path)]
+    totals = {value for node in layers.keys() - set(map(_node, aside)) for value in node.outs}
+    return [item for item in aside if totals.isdisjoint(_stream(trace, _origins(item), layers))]
 
 
-def _stream_before(trace: Trace, item: Item, layers: Mapping[Node, Item]) -> set[Node]:
-    """The nodes that its stream has passed since the last real work on it."""
-    passed, waiting = set[Node](), list(_origins(item))
+def _stream(trace: Trace, values: Iterable[Value], layers: Mapping[Node, Item]) -> set[Value]:
+    """What their stream has been, back along its shortcuts as far as real work."""
+    earlier, waiting = set[Value](), list(trace.from_x.intersection(values))
     while waiting:
-        node = trace.program.maker.get(waiting.pop())
-        if node is None or node in passed:
-            continue
-        passed.add(node)
-        if node in layers:
+        value = waiting.pop()
+        node = None if value in earlier else trace.program.maker.get(value)
+        earlier.add(value)
+        if node and node in layers:
             waiting += _origins(layers[node])
-        elif not trace.program.does_work(node):
+        elif node and not trace.program.does_work(node):
             waiting += trace.from_x.intersection(node.ins)
-    return passed
+    return earlier
 
 
 def _ending_in(

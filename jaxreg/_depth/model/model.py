@@ -1,13 +1,16 @@
 """The line of passes, from a model's code to the plan by which it runs behind gates.
 
 `tracing` makes a graph of the model. `sums` finds the residuals in it, with the help of `paths`,
-`gradients` and `carries`, and `reasons` says why it passes others over. `repeats` sets aside the
-residuals that are steps in time, `levels` chooses among those that enclose one another, and `masks`
-finds those that the model drops by itself. That makes a `Model`. Once the caller has chosen and
-grouped the sums, `owners` says what each gate skips, `leaves` and `pieces` what it leaves of the
-state, and `depth` which scans can leave out whole steps. That makes a `Division`. For gates on
-rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer of them,
-unless `whole_batch` objects. `rewrite` runs it all.
+`gradients` and `carries`, and `reasons` says why it passes others over. By their `weights`,
+`repeats` sets aside the residuals that are steps in time. `levels` chooses among those that enclose
+one another, and `masks` finds those that the model drops by `choices` of its own. That makes a
+`Model`.
+
+Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` and
+`pieces` what it leaves of the state but for `shared_writes`, and `depth` which scans can leave out
+whole steps. That makes a `Division`. For gates on rows, `batch` finds the examples, and `resizing`
+or `retracing` runs a branch on fewer of them, unless it needs the `whole_batch`. `rewrite` runs it
+all.
 """
 
 import collections
@@ -15,6 +18,7 @@ import enum
 import functools
 import traceback
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -22,7 +26,7 @@ from jaxreg._core.types import BranchState, Stream
 from jaxreg._depth.model import retracing, whole_batch
 from jaxreg._depth.model.batch import WHOLE, Batch, Layout, follow_batch
 from jaxreg._depth.model.depth import KeptSteps, Obstacle, kept_steps
-from jaxreg._depth.model.graph import Graph, Node, Value, own_line
+from jaxreg._depth.model.graph import Node, Value, own_line
 from jaxreg._depth.model.levels import one_level
 from jaxreg._depth.model.masks import own_masks
 from jaxreg._depth.model.owners import Plan, Unit, divide
@@ -30,11 +34,15 @@ from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Twin
-from jaxreg._depth.model.sums import Item, Sum, Sums, find_sums
+from jaxreg._depth.model.sums import Sum, find_sums
 from jaxreg._depth.model.tracing import Call, Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
 
+_HANDED_INDICES = (
+    "it mixes the examples at {}, with integers from outside the branch that may be indices into "
+    "the batch"
+)
 _NOT_BY_ROWS = (
     "it mixes the examples, and reads or writes an array whose size follows the batch but whose "
     "rows are not the examples"
@@ -135,6 +143,28 @@ class Rows(enum.StrEnum):
     UNKNOWN = "unknown"
 
 
+class Merged(NamedTuple):
+    """A piece of the state that moves only if several `gates` are all kept."""
+
+    value: Value
+    leaf: Leaf
+    gates: set[int]
+    maker: Node
+
+    def __str__(self) -> str:
+        return (
+            f"The state {self.leaf.path} merges the branches of several gates, and moves only if "
+            "all of them are kept."
+        )
+
+    def error(self, effect: str) -> ValueError:
+        return ValueError(
+            f"{self} {effect} It is made at {self.maker.source}. Keep an entry for each branch in "
+            "the state, and merge the entries after the call. Or return the value with the result, "
+            "or give its branches one gate with group=."
+        )
+
+
 class Division:
     """A model, divided for some gates.
 
@@ -152,7 +182,7 @@ class Division:
         for (found, _), group in zip(model.residuals, groups, strict=True):
             runs[found].append(group)
         self._runs = {found: tuple(own) for found, own in runs.items() if set(own) != {None}}
-        self.plan = divide(self.trace, _only(model.sums, self.trace.graph, self._runs), self._runs)
+        self.plan = divide(self.trace, model.sums, self._runs)
         pairs = zip(model.residuals, groups, strict=True)
         self.gates = [group for (found, _), group in pairs if found in self._runs]
         self._smaller: dict[int, tuple[Division, Mapping[Value, Hashable]] | str] = {}
@@ -168,10 +198,13 @@ class Division:
         return kept_steps(self.trace, scan, plan, is_one_group)
 
     @functools.cached_property
-    def merged(self) -> Mapping[Value, Leaf]:
-        """The pieces of the state that move only if several gates are all kept."""
-        leaf_of = self.plan.leaves.leaf_of
-        return {v: leaf_of[v] for v in _behind_several(self.plan, self.gates) if v in leaf_of}
+    def merged(self) -> list[Merged]:
+        leaf_of, maker = self.plan.leaves.leaf_of, self.trace.program.maker
+        return [
+            Merged(value, leaf_of[value], gates, maker[value])
+            for value, gates in _behind_several(self.plan, self.gates)
+            if value in leaf_of
+        ]
 
     @functools.cached_property
     def batch(self) -> Batch:
@@ -243,10 +276,7 @@ class Division:
 
     def _twin(self, unit: Unit, rows: int) -> Twin | str:
         if node := whole_batch.handed_indices(self.trace, self.batch, unit):
-            return (
-                f"it mixes the examples at {node.source}, with integers from outside the branch "
-                "that may be indices into the batch"
-            )
+            return _HANDED_INDICES.format(node.source)
         if rows not in self._smaller:
             self._smaller[rows] = self._traced_on(rows)
         if isinstance(smaller := self._smaller[rows], str):
@@ -264,14 +294,19 @@ class Division:
             labels,
             rows,
         )
-        if matched and whole_batch.reads_rows_by_place(self.trace, self.batch, unit, matched, rows):
+        if not matched:
+            return _NOT_BY_ROWS
+        counterparts = {self._by_label.get(label): value for value, label in labels.items()}
+        if node := whole_batch.spreads_indices(self.trace, self.batch, unit, matched, counterparts):
+            return _HANDED_INDICES.format(node.source)
+        if whole_batch.reads_rows_by_place(self.trace, self.batch, unit, matched, rows):
             return (
                 "it mixes the examples, and reads an array from outside by the number of each "
                 "row. Put that array in x"
             )
-        if matched and whole_batch.handed_total(self.trace, self.batch, self.plan, unit, matched):
+        if whole_batch.handed_total(self.trace, self.batch, self.plan, unit, matched):
             return "it mixes the examples, and is handed a total over the whole batch from outside"
-        return matched or _NOT_BY_ROWS
+        return matched
 
     @functools.cached_property
     def _by_label(self) -> dict[Hashable, Value]:
@@ -310,23 +345,12 @@ class Division:
         return "it mixes the examples, and the model has other residuals on a batch of another size"
 
 
-def _behind_several(plan: Plan, groups: Sequence[int | None]) -> Iterator[Value]:
+def _behind_several(plan: Plan, groups: Sequence[int | None]) -> Iterator[tuple[Value, set[int]]]:
     for value, piece in plan.holds.items():
         pairs = zip(plan.gates, groups, strict=True)
-        if len({group for found, group in pairs if found in piece.sums} - {None}) > 1:
-            yield value
+        gates = {group for found, group in pairs if found in piece.sums and group is not None}
+        if len(gates) > 1:
+            yield value, gates
     for scan, inner in plan.inner.items():
         for step in plan.by_step(scan, groups):
             yield from _behind_several(inner, step)
-
-
-def _only(sums: Sums, top: Graph, chosen: Mapping[Sum, object]) -> Sums:
-    """The chosen sums, in the graphs that lead to them."""
-    items: dict[Graph, list[Item]] = {}
-    waiting = [top]
-    while waiting:
-        graph = waiting.pop()
-        own = sums.items.get(graph, ())
-        items[graph] = [item for item in own if any(found in chosen for found in sums.within(item))]
-        waiting += [item.bodies[0] for item in items[graph] if isinstance(item, Node)]
-    return Sums(items, ())

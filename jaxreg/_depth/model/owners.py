@@ -16,6 +16,7 @@ from typing import TypeVar
 from jaxreg._depth.model.graph import Checkpoint, Graph, Node, Value
 from jaxreg._depth.model.leaves import Leaves, follow_leaves
 from jaxreg._depth.model.pieces import Piece
+from jaxreg._depth.model.shared_writes import without_others_writes
 from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
 
@@ -81,8 +82,9 @@ class Plan:
         return [*self.units, *(unit for plan in self.inner.values() for unit in plan.all_units())]
 
 
-def divide(trace: Trace, sums: Sums, gate_of: Mapping[Sum, Hashable]) -> Plan:
-    """`sums` are those to gate. Sums with an equal `gate_of` have the same gate in every step."""
+def divide(trace: Trace, all_sums: Sums, gate_of: Mapping[Sum, Hashable]) -> Plan:
+    """`gate_of` has the sums to gate. Those with an equal entry have one gate in every step."""
+    sums = _only(all_sums, trace.graph, gate_of)
     # What each branch alone needs for the result settles the state, and the state then the units.
     owner: dict[Node, Sum] = {}
     for graph, items in sums.items.items():
@@ -93,8 +95,21 @@ def divide(trace: Trace, sums: Sums, gate_of: Mapping[Sum, Hashable]) -> Plan:
             if run and node is not run[0].node:
                 owner[node] = run[0]
     runs = (run for items in sums.items.values() for run in _joined(trace, items, gate_of))
+    owner = without_others_writes(trace, all_sums, owner)
     leaves = follow_leaves(trace, sums, owner, gate_of, list(map(frozenset, runs)))
     return _plan(trace, sums, trace.graph, gate_of, leaves)
+
+
+def _only(sums: Sums, top: Graph, chosen: Mapping[Sum, object]) -> Sums:
+    """The chosen sums, in the graphs that lead to them."""
+    items: dict[Graph, list[Item]] = {}
+    waiting = [top]
+    while waiting:
+        graph = waiting.pop()
+        own = sums.items.get(graph, ())
+        items[graph] = [item for item in own if any(found in chosen for found in sums.within(item))]
+        waiting += [item.bodies[0] for item in items[graph] if isinstance(item, Node)]
+    return Sums(items, ())
 
 
 def _plan(

@@ -4,9 +4,10 @@ The passes that judge a sum all ask these questions of the graph.
 """
 
 import heapq
+import math
 from collections.abc import Collection, Iterator, Sequence
 
-from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -76,6 +77,38 @@ def between(trace: Trace, origin: Value, end: Value) -> list[Node]:
             behind.add(maker)
             waiting += maker.ins
     return onwards(origin, sorted(behind, key=lambda node: node.outs[0]))
+
+
+def ends_along(program: Program, value: Value, axis: int, count: int, run: int = 1) -> set[Value]:
+    """Where the differences come from between the `count` parts of an axis, of `run` entries each.
+
+    The axis is followed back as far as it can be. There is no end if all the parts are equal.
+    """
+    ends, waiting, seen = set(), [(value, axis, run)], set()
+    while waiting:
+        value, axis, run = place = waiting.pop()
+        node = program.maker.get(value)
+        if place in seen or program.shape(value)[axis] == 1:
+            continue
+        seen.add(place)
+        links = [link for link in program.links(node) if link.outs[0] == axis] if node else []
+        if node and (node.name in (HAND_ON, ops.TILE) or node.name in ops.RELABELS):
+            waiting.append((node.ins[node.outs.index(value)], axis, run))
+        elif node and node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
+            stride, shape = (
+                run * math.prod(program.shape(value)[axis + 1 :]),
+                program.shape(node.ins[0]),
+            )
+            for own, length in enumerate(shape):
+                step = math.prod(shape[own + 1 :])
+                if stride < step * length and step < stride * count:
+                    waiting.append((node.ins[0], own, max(stride // step, 1)))
+        elif node and links:
+            pairs = zip(node.ins, links[0].ins, strict=True)
+            waiting += ((operand, own, run) for operand, own in pairs if own is not None)
+        else:
+            ends.add(value)
+    return ends
 
 
 def onwards(origin: Value, nodes: Sequence[Node]) -> list[Node]:

@@ -16,7 +16,7 @@ A gate replaces the value of its piece, so nothing else may read that value. The
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
 NO_SUMS: frozenset[Sum] = frozenset()
-MERGED = "merges the branches of several gates, and moves only if all of them are kept"
+_COPIES = {HAND_ON, ops.STACK, ops.CONCATENATE, *ops.KEEPS_NUMBERS, *ops.PICKS}
 
 
 class Old(NamedTuple):
@@ -51,21 +51,24 @@ class Piece(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pieces:
-    """The pieces that have gates, and the way to each `Old` among their old values.
+    """The pieces, and the way to each `Old` among their old values.
 
     Attributes:
-      gated: The pieces, by their values.
+      gated: Those that have gates, by their values.
+      ungated: The values of the others.
       undone: Nodes that only rearrange, each with the old value of its result. Run backwards, they
         give the `Old` of each operand.
       sliced: Results of scans, each with its old value. A step gets its slice as an `Old`.
     """
 
     gated: dict[Value, Piece] = dataclasses.field(default_factory=dict)
+    ungated: list[Value] = dataclasses.field(default_factory=list)
     undone: dict[Node, Hashable] = dataclasses.field(default_factory=dict)
     sliced: dict[Value, Hashable] = dataclasses.field(default_factory=dict)
 
     def add(self, other: "Pieces") -> None:
         self.gated.update(other.gated)
+        self.ungated.extend(other.ungated)
         self.undone.update(other.undone)
         self.sliced.update(other.sliced)
 
@@ -77,15 +80,13 @@ class Splitter:
     Attributes:
       together: The sets of sums that run behind one gate.
       sources: The sums from whose activations each value is computed.
-      sums_of: The sums that a value of this leaf must follow, in a graph.
     """
 
     trace: Trace
     sums: Sums
     together: Sequence[frozenset[Sum]]
     sources: Mapping[Value, frozenset[Sum]]
-    sums_of: Callable[[Graph, Value], frozenset[Sum]]
-    _versions: set[Value] = dataclasses.field(default_factory=set)
+    _versions: set[Value] = dataclasses.field(default_factory=set, init=False)
 
     @property
     def program(self) -> Program:
@@ -93,11 +94,13 @@ class Splitter:
 
     def pieces(self, graph: Graph, new: Value, old: Value | None) -> Pieces:
         found, waiting = Pieces(), [self._piece(graph, new, old)]
-        self._versions = set() if old is None else _versions(self.program, old)
+        self._versions = set() if old is None else versions_of(self.program, old)
         while waiting:
             whole = waiting.pop()
-            pieces = self._split(whole) if self._is_mixed(whole) else []
-            if whole.sums and not pieces:
+            pieces = self._split(whole) if self.is_mixed(whole) else []
+            if not whole.sums:
+                found.ungated.append(whole.value)
+            elif not pieces and whole.value in self.program.maker:
                 found.gated[whole.value] = whole
             if any(piece.old == Old(piece.value) for piece in pieces):
                 node = self.program.maker[whole.value]
@@ -108,10 +111,14 @@ class Splitter:
             waiting += pieces
         return found
 
+    def sums_of(self, graph: Graph, value: Value) -> frozenset[Sum]:
+        """Those that a value of the leaf must follow."""
+        return self.sources.get(value, NO_SUMS)
+
     def _piece(self, graph: Graph, value: Value, old: Hashable | None) -> Piece:
         return Piece(graph, value, old, self.sums_of(graph, value))
 
-    def _is_mixed(self, whole: Piece) -> bool:
+    def is_mixed(self, whole: Piece) -> bool:
         """Whether it has several gates, or would come apart into something from `x` with none."""
         if not whole.sums:
             return False
@@ -163,10 +170,7 @@ class Splitter:
     def _joined(self, whole: Piece, node: Node) -> list[Piece]:
         """A queue is joined too, but its old entries move to other places, so it is not split."""
         pieces = [self._in_place_of(whole, whole.graph, value) for value in node.ins]
-        updated = [piece for piece in pieces if self._reads_old(piece.value)]
-        are_alike = len(set(map(self.program.shape, node.ins))) == 1
-        are_new = all(piece.sums or self._holds_data([piece.value]) for piece in updated)
-        return pieces if not updated or (are_alike and are_new) else []
+        return [] if any(map(self._repeats_old, pieces)) else pieces
 
     def _in_place_of(self, whole: Piece, graph: Graph, value: Value) -> Piece:
         return self._piece(graph, value, None if whole.old is None else Old(value))
@@ -221,7 +225,7 @@ class Splitter:
             return None
         term = self._piece(step.graph, step.brings[0], None)
         is_free = self._may_replace(term.value) and not self._reads_old(term.value)
-        return term if is_free and self._is_mixed(term) and self._split(term) else None
+        return term if is_free and self.is_mixed(term) and self._split(term) else None
 
     def _slices(self, whole: Piece, scan: Node) -> list[Piece]:
         (body,), (_, _, stacks) = scan.bodies, scan.scan.operands(scan.ins)
@@ -241,7 +245,7 @@ class Splitter:
         is_in_branch = any(self.sources[out] for out in scan.outs if out in self.trace.main)
         if is_in_branch or self._gated_before(scan, whole.value) - {first.value}:
             return []
-        versions = _versions(self.program, given)
+        versions = versions_of(self.program, given)
         if not self._reads_old(first.value):
             if last in versions:  # A total that begins anew must not take up the last call's.
                 first = first._replace(old=None)
@@ -259,6 +263,19 @@ class Splitter:
 
     def _gated_before(self, scan: Node, out: Value) -> set[Value]:
         return set(filter(self.sources.get, operands_behind(self.program, scan, out)))
+
+    def _repeats_old(self, piece: Piece) -> bool:
+        """Whether some of its entries are made from the old state alone."""
+        values = [piece.value]
+        while values:
+            value = values.pop()
+            is_new = self.sums_of(piece.graph, value) or self._holds_data([value])
+            if not is_new and self._reads_old(value):
+                return True
+            node = self.program.maker.get(value)
+            if node and node.name in _COPIES and value not in self.trace.main:
+                values += node.ins
+        return False
 
     def _reads_old(self, value: Value) -> bool:
         return not self._versions.isdisjoint(self._ingredients([value]))
@@ -289,7 +306,7 @@ def operands_behind(program: Program, node: Node, out: Value) -> set[Value]:
     return operands & program.upstream([out], stop=operands)
 
 
-def _versions(program: Program, old: Value) -> set[Value]:
+def versions_of(program: Program, old: Value) -> set[Value]:
     """`old`, its moves and slices, and what additions, updates and a scan's steps make of those."""
     found, waiting = {old}, [old]
     while waiting:

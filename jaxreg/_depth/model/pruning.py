@@ -235,7 +235,7 @@ class _Pruned:
         }
         wanted = [*[WHOLE] * (len(trace.graph.outputs) - len(old)), *self.state.parts]
         y, (_, new) = trace.tree.unflatten(thinning.run_thinned(trace, needed, given, wanted))
-        if state is None:
+        if self.state.tree == jax.tree.structure(None):  # One that was removed is None too.
             return y
         return y, self.state.rebuilt(
             state, [a if b is None else b for a, b in zip(old, new, strict=True)]

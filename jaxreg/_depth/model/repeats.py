@@ -5,57 +5,20 @@ own result, and dropping one of its steps is not stochastic depth. A scan that d
 reads slices of `x` can only be over time. Any other repetition may also be a stack of tied layers,
 so it is only marked here, and the caller must choose.
 
-A *weight* is an operand of real work that does not depend on `x`, where another operand does. Mere
-noise is none. Two are the same if they are computed alike from the same arrays, but for a factor.
-A step may have none, as in a Newton-Schulz iteration. It is repeated if no layer comes between its
-runs, which tells it from a pooling that each layer has beside its weights.
+A step may have no weights, as in a Newton-Schulz iteration. It is repeated if no layer comes
+between its runs, which tells it from a pooling that each layer has beside its weights.
 """
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-
-import jax
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.paths import between
+from jaxreg._depth.model.paths import between, ends_along, source_of
 from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._depth.model.weights import arrays_of, names_of, weights_of
 from jaxreg._jax import jaxpr as ops
-
-_SMALL = 2**16  # Entries. Larger arrays are not read.
-
-
-def weights_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
-    program = trace.program
-    working = (node for node in nodes if program.does_work(node) and trace.reads_x(node))
-    operands = {value for node in working for value in _worked_on(trace, node)} - trace.from_x
-    return {
-        value for value in operands if _is_array(program, value) and not _is_noise(trace, value)
-    }
-
-
-def _is_array(program: Program, value: Value) -> bool:
-    return bool(program.shape(value)) and program.is_inexact(value)
-
-
-def _is_noise(trace: Trace, value: Value) -> bool:
-    """Whether it is made from random bits, and from no array but their keys."""
-    if value not in trace.from_draws:
-        return False
-    program = trace.program
-    given = (own for own in program.upstream([value]) if not program.sources[own])
-    return not any(len(program.shape(own)) > 1 and program.is_inexact(own) for own in given)
-
-
-def _worked_on(trace: Trace, node: Node) -> set[Value]:
-    """Its operands. Of a scan or a call, only those from which the weights inside are made."""
-    operands = set(node.ins)
-    if not node.bodies:
-        return operands
-    inside = weights_of(trace, (inner for body in node.bodies for inner in body.nodes))
-    return operands & trace.program.upstream(inside, stop=operands)
 
 
 def scans_over_time(trace: Trace) -> set[Node]:
@@ -64,6 +27,15 @@ def scans_over_time(trace: Trace) -> set[Node]:
 
 
 def _is_time(trace: Trace, scan: Node) -> bool:
+    if not _reads_slices_of_x(trace, scan):
+        return False
+    nodes = scan.bodies[0].nodes
+    factors = (node for node in nodes if node.name != ops.ADD)  # What is only added is an input.
+    applied = weights_of(trace, nodes) or arrays_of(trace, factors)
+    return applied.isdisjoint(_own_to_each_step(trace, scan))
+
+
+def _reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     (body,) = scan.bodies
     _, _, slices = scan.scan.operands(body.inputs)
     inputs = _changing_inputs(trace.program, scan)
@@ -77,21 +49,35 @@ def _is_time(trace: Trace, scan: Node) -> bool:
         and node.ins[0] not in changing
         and not counters.isdisjoint(node.ins)
     ]
-    reads_slices_of_x = not trace.from_x.isdisjoint([*slices, *picked])
-    return reads_slices_of_x and weights_of(trace, body.nodes) <= _same_in_each_step(trace, scan)
+    return not trace.from_x.isdisjoint([*slices, *picked])
 
 
-def _same_in_each_step(trace: Trace, scan: Node) -> set[Value]:
-    """The body's values that stay the same, or are one matrix times a changing `dt`."""
+def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
+    """The body's values that hold parameters of one step.
+
+    Those come from a stack of matrices. A stack of vectors counts too, unless they only modify a
+    matrix that all steps share, as a changing `dt` does. A carry has only what such stacks put in.
+    """
     program, (body,) = trace.program, scan.bodies
-    inputs = _changing_inputs(program, scan)
-    values = {value for node in body.nodes for value in node.ins}
-    changing = _made_from(body, inputs)
+    changing = _made_from(body, _changing_inputs(program, scan))
     looked_up = {node.outs[0] for node in body.nodes if node.name in ops.LOOKUPS} & changing
-    matrices = {value for value in (*values, *looked_up) if len(program.shape(value)) > 1}
-    own = _made_from(body, matrices & (inputs | looked_up))
-    shared = _made_from(body, {v for v in matrices - changing if v not in program.maker})
-    return (values - changing) | (shared - own)
+    slices = (own for own in scan.scan.operands(body.inputs)[2] if not _is_scaled(trace, scan, own))
+    picked = {*slices, *looked_up} - trace.from_x
+    parameters = {v for v in changing if source_of(program, v, [ops.RESHAPE]) in picked}
+    given = {value for node in body.nodes for value in node.ins if value not in program.maker}
+    shared = _made_from(body, {v for v in given - changing if len(program.shape(v)) > 1})
+    matrices = {value for value in parameters if len(program.shape(value)) > 1}
+    vectors = {value for value in parameters if program.shape(value)}
+    return program.downstream(matrices, stop=scan.outs) | (_made_from(body, vectors) - shared)
+
+
+def _is_scaled(trace: Trace, scan: Node, piece: Value) -> bool:
+    """Whether that slice's stack is made from one number for each step, as `dts * matrix` is."""
+    program, length = trace.program, scan.scan.length
+    (stack,) = program.sources[piece]
+    return length > 1 and all(
+        program.size(end) <= length for end in ends_along(program, stack, 0, length)
+    )
 
 
 def _changing_inputs(program: Program, scan: Node) -> set[Value]:
@@ -138,7 +124,7 @@ def _applied_again(
     """
     program = trace.program
     applied = {node: weights_of(trace, [node]) for node in graph.nodes if trace.is_main(node)}
-    names = _names(program, set().union(*applied.values(), *weights.values()))
+    names = names_of(program, set().union(*applied.values(), *weights.values()))
     users = collections.defaultdict(list)
     for node, own in applied.items():
         for value in own:
@@ -159,8 +145,8 @@ def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum
     for earlier, later in itertools.pairwise(sums):
         way = between(trace, earlier.total, later.total)
         if way and not weights_of(trace, way) and not _have_own_heads(trace, earlier, later):
-            first, second = _arrays(trace, earlier.path), _arrays(trace, later.path)
-            names = _names(trace.program, first | second)
+            first, second = (arrays_of(trace, _all_nodes(own)) for own in (earlier, later))
+            names = names_of(trace.program, first | second)
             if set(map(names.get, first)) == set(map(names.get, second)):
                 yield from (earlier, later)
 
@@ -168,24 +154,20 @@ def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum
 def _have_own_heads(trace: Trace, *sums: Sum) -> bool:
     """Whether each has other weights off its path, from which a hypernetwork makes its matrices."""
     first, second = (weights_of(trace, found.alone) for found in sums)
-    names = _names(trace.program, first | second)
+    names = names_of(trace.program, first | second)
     return bool(first and second) and set(map(names.get, first)) != set(map(names.get, second))
-
-
-def _arrays(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
-    """What may be parameters but no weights, such as integers or a matrix that `x` scales."""
-    operands = {value for node in nodes if trace.reads_x(node) for value in node.ins}
-    return set(filter(trace.program.shape, operands - trace.from_x - trace.from_draws))
 
 
 def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
     (body,) = scan.bodies
-    same, (carry, _) = _same_in_each_step(trace, scan), scan.scan.results(body.outputs)
+    own, (carry, _) = _own_to_each_step(trace, scan), scan.scan.results(body.outputs)
+    may_be_time = _reads_slices_of_x(trace, scan)
     for item in sums.items[body]:
         weights = weights_of(trace, _nodes(item))
-        applied = weights or weights_of(trace, body.nodes) | _arrays(trace, _nodes(item))
+        applied = weights or weights_of(trace, body.nodes) | arrays_of(trace, _all_nodes(item))
         is_carried = not _made_from(body, set(_last(item).outs)).isdisjoint(carry)
-        if applied <= same and is_carried:
+        # Beside weights that all steps share, what changes may be an input, such as noise.
+        if is_carried and (applied.isdisjoint(own) or (may_be_time and weights - own)):
             yield item
 
 
@@ -193,53 +175,9 @@ def _nodes(item: Item) -> list[Node]:
     return list(item.path) if isinstance(item, Sum) else [item]
 
 
+def _all_nodes(item: Item) -> list[Node]:
+    return [*item.path, *item.alone] if isinstance(item, Sum) else [item]
+
+
 def _last(item: Item) -> Node:
     return item.node if isinstance(item, Sum) else item
-
-
-def _names(program: Program, values: set[Value]) -> dict[Value, int]:
-    """A number for each value. Those that are computed alike from the same arrays share one."""
-    numbers: dict[Hashable, int] = {}
-    names: dict[Value, int] = {}
-    for value in sorted(program.upstream(values)):
-        node, sources = program.maker.get(value), program.sources[value]
-        description: Hashable = value
-        if (unscaled := _without_factor(program, value)) in names:
-            names[value] = names[unscaled]
-            continue
-        if value in program.known:
-            description = _content(program.known[value])
-        elif node and not node.bodies and (node.name == ops.READ_REF or not node.has_effects):
-            operands = tuple(map(names.get, node.ins))
-            description = node.name, repr(node.params), operands, node.outs.index(value)
-        elif node and node.name in ops.CALLS and not node.has_effects:  # Such as a softplus.
-            description = node.name, tuple(map(names.get, sources)), node.outs.index(value)
-        elif node is None and len(sources) == 1 and sources[0] in names:  # An input of a body.
-            description = "handed", names[sources[0]]
-        names[value] = numbers.setdefault(description, len(numbers))
-    return names
-
-
-def _without_factor(program: Program, value: Value) -> Value:
-    """The array of which it is a multiple, as `dt * matrix` is."""
-    node = program.made_by(value, ops.MUL, ops.DIV)
-    is_array = [program.size(own) > 1 for own in node.ins] if node else []
-    if node and (is_array == [True, False] or (is_array == [False, True] and node.name == ops.MUL)):
-        return node.ins[is_array.index(True)]
-    return value
-
-
-def _content(array: jax.Array) -> Hashable:
-    """A small constant that each step builds anew, such as a stencil, is the same each time."""
-    if isinstance(array, jax.Array | jax.Ref) or np.size(array) > _SMALL:
-        return identity(array)
-    return np.shape(array), np.asarray(array).tobytes()
-
-
-def identity(array: jax.Array) -> Hashable:
-    """Equal for two uses of one array, or of one number."""
-    if isinstance(array, jax.Array | jax.Ref):
-        return "array", id(array)
-    # JAX wraps a NumPy array anew at each use, but does not copy it.
-    held = np.asarray(array)
-    return (held.ctypes.data, held.shape, held.strides) if held.ndim else ("number", held.item())

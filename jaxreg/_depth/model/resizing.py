@@ -29,7 +29,7 @@ from jaxreg._jax.tracing import TreeDef, is_traced
 Arrays = Sequence[jax.Array]
 Gather = Callable[[jax.Array, Layout], jax.Array]
 
-_SUMS = ops.ADD, ops.SUB, ops.ADD_GRADIENTS
+_SUMS = ops.ADD, ops.SUB, ops.ADD_GRADIENTS, ops.SELECT
 
 
 class _Unproved(Exception):
@@ -272,17 +272,13 @@ def _adds_of_its_own(backward: Program, cotangents: int) -> bool:
     """
     inputs = backward.graph.inputs
     reached = backward.downstream(inputs[len(inputs) - cotangents :])
-    waiting, seen = list(backward.graph.outputs), set()
-    while waiting:
-        term = source_of(backward, waiting.pop())
-        if term not in reached:
-            constant = backward.known.get(term)
-            if constant is None or np.any(constant):
-                return True
-        elif term not in seen and (node := backward.made_by(term, *_SUMS)):
-            seen.add(term)
-            waiting += node.ins
-    return False
+    terms = list(backward.graph.outputs)
+    for node in set(backward.maker.values()):
+        operands = node.ins[1:] if node.name == ops.SELECT else node.ins
+        if node.name in _SUMS and not reached.isdisjoint(operands):
+            terms += filter(backward.is_inexact, operands)
+    constants = (backward.known.get(source_of(backward, v)) for v in terms if v not in reached)
+    return any(constant is None or np.any(constant) for constant in constants)
 
 
 def _proved_rules(proof: Proof, node: Node) -> list[Proof]:

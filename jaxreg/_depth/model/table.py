@@ -18,11 +18,11 @@ from jaxreg._depth.model.depth import Obstacle
 from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
-from jaxreg._depth.model.pieces import MERGED
 from jaxreg._depth.model.reasons import NO_WORK, UNWEIGHED
-from jaxreg._depth.model.repeats import identity, weights_of
+from jaxreg._depth.model.shared_writes import written_when_dropped
 from jaxreg._depth.model.sums import Sum
 from jaxreg._depth.model.tracing import with_state
+from jaxreg._depth.model.weights import identity, weights_of
 
 Where = Callable[["FoundResidual"], bool] | None
 Group = int | Callable[["FoundResidual"], Hashable] | None
@@ -281,7 +281,7 @@ class Residuals(Sequence[FoundResidual]):
 
     def __repr__(self) -> str:
         fixed_depth = self._fixed_depth(self._division.plan)
-        notes = [*self._refusals(), *self._merged(), *fixed_depth, *self._passed_over()]
+        notes = [*self._refusals(), *self._state(), *fixed_depth, *self._passed_over()]
         return "\n".join([self._summary(), *self._rows(), *notes])
 
     def _summary(self) -> str:
@@ -317,9 +317,18 @@ class Residuals(Sequence[FoundResidual]):
                 gates[f"{what} in row and subset mode", reason][entry.gate] = None
         return [f"{what}, gates {list(own)}: {why}." for (what, why), own in gates.items()]
 
-    def _merged(self) -> list[str]:
-        paths = dict.fromkeys(leaf.path for leaf in self._division.merged.values())
-        return [f"The state {path} {MERGED}." for path in paths]
+    def _state(self) -> list[str]:
+        division, plan = self._division, self._division.plan
+        shared = written_when_dropped(
+            division.trace, division.model.sums, plan.leaves, set(plan.gates)
+        )
+        note = (
+            "The state {} holds a value that others need too, so a dropped branch still writes it."
+        )
+        return [
+            *dict.fromkeys(map(str, division.merged)),
+            *(note.format(leaf.path) for leaf in shared),
+        ]
 
     def _fixed_depth(self, plan: Plan) -> list[str]:
         lines = []

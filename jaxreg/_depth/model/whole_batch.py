@@ -8,17 +8,18 @@ Masking is always right, so each test here errs towards it. There are three ways
 - It is handed a total over the whole batch, such as a count of tokens to divide its own sum by.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 
 import jax
 import numpy as np
 
-from jaxreg._depth.model.batch import Batch
+from jaxreg._depth.model.batch import Batch, Layout
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
-from jaxreg._depth.model.repeats import identity
+from jaxreg._depth.model.paths import ends_along
 from jaxreg._depth.model.retracing import Twin, own_code
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._depth.model.weights import identity
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.tracing import is_traced
 
@@ -39,6 +40,8 @@ def handed_indices(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
             elif indices or not one_hot.isdisjoint(node.ins):
                 return node
             mixed.update(value for value in node.outs if value not in batch.strides)
+        elif node.name in ops.SORTS:
+            outside.update(out for v, out in zip(node.ins, node.outs, strict=False) if v in indices)
         elif program.does_work(node) or node.name in ops.RANKINGS:
             continue
         elif node.name in ops.COMPARISONS:
@@ -57,6 +60,30 @@ def _counts(program: Program, value: Value) -> bool:
     return program.made_by(value, ops.IOTA) is not None
 
 
+def spreads_indices(
+    trace: Trace, batch: Batch, unit: Unit, twin: Twin, counterparts: Mapping[Value | None, Value]
+) -> Node | None:
+    """The first node that spreads outside integers along the batch, as `eye(batch)[index]` does.
+
+    Its result has an axis that follows the batch size, other than that of its own examples.
+    `counterparts` has the twin's value for each of the trace's.
+    """
+    program, (nodes, inputs) = trace.program, own_code(trace, unit)
+    given = (v for node in nodes for v in node.ins if v in program.known or v in inputs)
+    made = {v for v in given if program.shape(v) and program.has_dtype(v, np.integer)}
+    for node in nodes:
+        data = filter(program.is_inexact, trace.from_x.intersection(node.ins) - made)
+        if made.isdisjoint(node.ins) or any(True for _ in data):
+            continue
+        made.update(node.outs)
+        for value in filter(counterparts.__contains__, node.outs):
+            shapes = program.shape(value), twin.trace.program.shape(counterparts[value])
+            changed = sum(one != other for one, other in zip(*shapes, strict=False))
+            if changed > bool(batch.wanted(value)):
+                return node
+    return None
+
+
 def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows: int) -> bool:
     """Whether an array with a row for each example is not gathered, as in `array[:len(h)]`.
 
@@ -64,20 +91,42 @@ def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows
     """
     if any(batch.wanted(value) for value, layout in twin.inputs.values() if layout is None):
         return True
-    counted = _counted_lengths(trace, unit, batch.rows) & _counted_lengths(
-        twin.trace, twin.unit, rows
-    )
-    if any(length % batch.rows == 0 for lengths in counted for length in lengths):
+    lookups = _counted_lengths(trace, unit, batch.rows)
+    if not lookups.isdisjoint(_counted_lengths(twin.trace, twin.unit, rows)):
         return True
-    known, (nodes, _) = trace.program.known, own_code(trace, unit)
-    for value in {value for node in nodes for value in node.ins if value in known}:
-        if layout := batch.wanted(value):
-            if is_traced(known[value]) or not trace.program.has_dtype(value, np.generic):
-                return True
-            each = np.moveaxis(np.asarray(known[value]), layout.axis, 0)
-            if (each != each[:1]).any():
-                return True
+    program, (nodes, _) = trace.program, own_code(trace, unit)
+    known = (value for node in nodes for value in node.ins if value in program.known)
+    if any(_has_own_rows(program, value, batch.wanted(value)) for value in known):
+        return True
+    gathered = {value for value, layout in twin.inputs.values() if layout}
+    for node in filter(batch.wants.__contains__, nodes):
+        for value, want in zip(node.ins, batch.wants[node], strict=True):
+            if want is None or value in trace.from_x or not program.is_inexact(value):
+                continue
+            for end in ends_along(program, value, want.axis, batch.rows, want.run):
+                if _is_cut_to_size(program, end, gathered):
+                    return True
     return False
+
+
+def _has_own_rows(program: Program, constant: Value, layout: Layout | None) -> bool:
+    array = program.known[constant]
+    if layout is None:
+        return False
+    if is_traced(array) or not program.has_dtype(constant, np.generic):
+        return True
+    each = np.moveaxis(np.asarray(array), layout.axis, 0)
+    return bool((each != each[:1]).any())
+
+
+def _is_cut_to_size(program: Program, end: Value, gathered: Collection[Value]) -> bool:
+    """Whether its rows come from an outside array that is not gathered, by a slice or the like."""
+    behind = program.upstream([end], stop=gathered).difference(gathered)
+    arrays = (v for v in behind if not program.sources[v] and program.shape(v))
+    return any(
+        value not in program.known or value != end or _has_own_rows(program, value, Layout(0, 1))
+        for value in filter(program.is_inexact, arrays)
+    )
 
 
 def _counted_lengths(trace: Trace, unit: Unit, rows: int) -> set[ops.Shape]:

@@ -108,7 +108,8 @@ class Stack:
         out = [y, *[aux] * self.options.has_aux]
         if self.return_gates:
             ran = (np.ones(depth, bool) if chosen is None else chosen).repeat(len(blocks))
-            out.append(jnp.asarray(ran if gates.kept is None else gates.kept))
+            kept = self.options.agreed(gates, x).kept
+            out.append(jnp.asarray(ran if kept is None else kept))
         if self.return_streams:
             out.append(after_each)
         return (tuple(out) if len(out) > 1 else y), changes.applied_to(state)

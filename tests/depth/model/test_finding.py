@@ -33,6 +33,12 @@ TIME = {
     "dt in the weights": over_time(lambda h, x, dt: h + f(h + x, dt * W), DT),
     "positions": over_time(lambda h, x, place: h + f(h + x + place @ OTHERS[0]), W),
     "noise": over_time(lambda h, x, noise: h + f(h + x + noise), X),
+    "dt in a stack of weights": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), DT[:, None, None] * W
+    )(x),
+    "a Kalman gain": lambda x: lax.scan(
+        lambda c, y: ((c[0] + (y - c[0] @ W) @ c[1], W @ c[1] @ W.T), None), (x[0], W), x
+    )[0][0],
     "indexed from each length": lambda x: lax.fori_loop(
         0, 4, lambda i, h: h + f(h + x[jnp.arange(4), x[:, 0].argmax(-1) - i]), x[:, 0]
     ),
@@ -519,6 +525,9 @@ STEPS = {
     "a stencil built anew": lambda h: functools.reduce(
         lambda h, _: h + f(np.eye(4, k=1, dtype=np.float32) @ h), range(2), h
     ),
+    "weight noise": lambda h: functools.reduce(
+        lambda h, key: h + f(h, W + jax.random.normal(key, W.shape)), jax.random.split(KEY), h
+    ),
     "midpoints": lambda h: functools.reduce(lambda h, _: h + f(h + f(h) / 2), range(2), h),
 }
 
@@ -564,3 +573,32 @@ def test_a_branch_may_read_an_outer_ref_but_not_write_to_it():
         return x + y
 
     assert ["outer Ref" in found.problem for found in find_residuals(model, X)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda h, w, style: h @ (w * style[:, None]),
+        lambda h, w, style: style[:, None] * jnp.einsum("bnd,de->bne", h, w.astype(jnp.int8)),
+    ],
+    ids=["modulated", "int8"],
+)
+def test_layers_that_read_slices_of_x_are_not_time(branch):
+    def model(x):
+        step = lambda h, own: (h + branch(h, *own), None)  # noqa: E731
+        return lax.scan(step, x, (OTHERS, x.swapaxes(0, 1)[:3]))[0]
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False] * 3
+
+
+@pytest.mark.parametrize("depth", [3, 4])
+def test_a_second_stream_that_is_not_returned_costs_no_gate(depth):
+    def model(x):
+        single, pair = x
+        for w in normal(depth, 4, 4):
+            single = single + f(single, w) * pair
+            pair = pair + single @ w.T
+            pair = pair + f(f(pair, -w), w @ w)
+        return single
+
+    assert len(find_residuals(model, (X, X))) == 2 * depth - 1

@@ -98,6 +98,20 @@ MASKS = {
         (h := jnp.asarray(W)[jnp.where(random.bernoulli(KEY, 0.2, (4, 4)), 0, x.argmax(-1))])
         + drop_path(f(h))
     ),
+    "scattered into zeros": lambda x: (
+        x + jnp.zeros_like(x).at[(i := random.permutation(KEY, 4)[:2])].set(f(x[i]))
+    ),
+    "with dropout": lambda x: (
+        x + f(x) * (random.bernoulli(KEY, 0.8, (4, 1, 1)) & random.bernoulli(KEY, 0.8, x.shape))
+    ),
+    "carried by a scan": lambda x: lax.scan(
+        lambda c, w: ((c[0] + c[1] * f(c[0], w), c[1] * random.bernoulli(KEY)), None),
+        (x, 1.0),
+        W[None],
+    )[0][0],
+    "on chunks": lambda x: (
+        x + lax.map(lambda h: drop_path(f(h), shape=(4, 1)), x.swapaxes(0, 1)).swapaxes(0, 1)
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -122,9 +136,14 @@ NOT_MASKS = {
     "of single weights": lambda x: x + f(x, W * random.bernoulli(KEY, 0.8, W.shape)),
     "noisy routing": lambda x: x + f(x) * random.categorical(KEY, x[..., :2])[..., None],
     "tokens under vmap": jax.vmap(lambda x: x + drop_path(f(x), shape=(4, 1))),
+    "a noise level": lambda x: x + f(x) * jnp.sqrt(random.randint(KEY, (4, 1, 1), 0, 1000)),
+    "from a schedule": lambda x: x + f(x) * jnp.cumprod(W[0])[random.randint(KEY, (4, 1, 1), 0, 4)],
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }
+# These really skip. And the report is given no x, so it cannot tell an ensemble's axes apart.
+NOT_FOR_THE_REPORT = {"by cond", "by a subset", "written to a subset", "scattered into zeros"}
+NOT_FOR_THE_REPORT |= {"in an ensemble"}
 
 
 @pytest.mark.parametrize("name", MASKS | NOT_MASKS)
@@ -133,8 +152,7 @@ def test_a_models_own_drop_path_is_refused(name):
     (found,) = find_residuals(model, X)
     lines = masked_sums(jax.make_jaxpr(jax.value_and_grad(lambda x: model(x).sum()))(X))
     assert bool(found.problem) == (name in MASKS)
-    # The first three really skip. The report is given no x, so it cannot tell members from tokens.
-    if name not in ("by cond", "by a subset", "written to a subset", "in an ensemble"):
+    if name not in NOT_FOR_THE_REPORT:
         assert lines == [found.source] * (name in MASKS)
     if name in MASKS:
         with pytest.raises(ValueError, match=f"{HERE}.*random mask.*rate to 0"):

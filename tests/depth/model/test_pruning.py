@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 import jaxreg
 from jaxreg._jax.tracing import equations
+from tests.depth.model.common import W, f
 from tests.helpers import KEY, assert_close, needs_four_devices, normal
 
 DEPTH, WIDTH = 4, 4
@@ -424,3 +425,24 @@ def test_an_input_that_takes_another_way_through_the_model_is_refused():
         pruned(small, X[:1])
     with pytest.raises(ValueError, match=r"fn uses some of params\['a'\]"):
         pruned(small, normal(3, WIDTH))
+
+
+def two_means(_, h, state, merge):
+    a = f(h)
+    h = h + a
+    b = f(h, -W)
+    return h + b, 0.9 * state + merge(a.mean(), b.mean())
+
+
+def test_a_pruned_model_returns_its_state_though_all_of_it_is_gone():
+    model = functools.partial(two_means, merge=lambda a, b: b)
+    pruned, small, state = jaxreg.prune_residuals(model, {}, X, keep=[True, False], state=1.0)
+    y, new = pruned(small, X, state=state)
+    assert_close(y, X + f(X))
+    assert state is None and new is None
+
+
+def test_state_that_merges_kept_and_removed_branches_is_refused():
+    model = functools.partial(two_means, merge=jnp.maximum)
+    with pytest.raises(ValueError, match=r"merges the branches.* never move"):
+        jaxreg.prune_residuals(model, {}, X, keep=[True, False], state=1.0)

@@ -156,6 +156,12 @@ MASKED = {
     "counted rows of an activation": lambda h, w: (
         f(h - h.mean(0), w) * jax.nn.relu(X @ W)[jnp.arange(len(h)), h[:, 0].argmax(-1)][:, None]
     ),
+    "the first rows of a long closure": lambda h, w: (
+        f(h - h.mean(0), w) * jnp.tile(X, (5, 1, 1))[: len(h)]
+    ),
+    "an ensemble's weights for each row": lambda h, w: (
+        f(h - h.mean(0), w) * jnp.repeat(W[:2], len(h) // 2, 0)[:, None]
+    ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
 }
 
@@ -288,7 +294,33 @@ def test_a_branch_that_mixes_may_read_a_mask_and_the_stream_of_another():
     assert [found.rows for found in find_residuals(model, (X, X))] == ["mixed"] * 2
 
 
+@pytest.mark.parametrize(
+    "gather",
+    [
+        lambda index, y: jnp.eye(len(y))[index] @ y,
+        lambda index, y: (index[:, None] == np.arange(len(y))) @ y,
+        lambda index, y: y[jnp.sort(index[:, None], 1)[:, 0]],
+    ],
+    ids=["eye", "comparison", "sort"],
+)
+def test_indices_into_the_batch_are_followed_in_any_form(gather):
+    model = lambda x: x[0] + gather(x[1], f(x[0]))  # noqa: E731
+    x = W, np.array([3, 0, 0, 1])
+    assert_close(subset(model, x), W + factors(HALF, 0.5)[:, 0] * gather(x[1], f(W)))
+
+
+def test_a_branch_that_mixes_may_look_up_its_tokens_and_positions():
+    def model(x):
+        h, tokens = x
+        return h + jax.nn.standardize(f(h + jnp.asarray(W)[tokens]) * jnp.cos(tokens)[..., None], 0)
+
+    assert find_residuals(model, (X, np.zeros((4, 4), np.int32)))[0].rows == "mixed"
+
+
 def test_a_rule_that_gives_a_gradient_of_its_own_is_not_called_apart():
+    penalised = jax.custom_vjp(lambda y: y)
+    penalised.defvjp(lambda y: (y, y), lambda y, g: (jnp.clip(g + y, -1, 1),))
+    assert find_residuals(lambda h: h + penalised(f(h)), X)[0].rows == "mixed"
     with_loss = jax.custom_vjp(lambda y, loss: y)
     with_loss.defvjp(lambda y, loss: (y, loss), lambda loss, g: (g, jnp.ones_like(loss)))
     assert find_residuals(lambda h: h + with_loss(f(h), f(h) ** 2), X)[0].rows == "mixed"

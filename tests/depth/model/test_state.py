@@ -474,7 +474,7 @@ def test_a_merged_leaf_is_listed_and_refused_where_it_could_stand_still_or_be_st
 
     state = {"peak": 7.0}
     assert "The state ['peak'] merges" in str(find_residuals(model, X, 0.9, state=state))
-    with pytest.raises(ValueError, match=r"state \['peak'\], from .*test_state\.py.* never happen"):
+    with pytest.raises(ValueError, match=r"state \['peak'\].* never happen.*test_state\.py"):
         gated(model, X, 0.9, state=state, mode="fixed-depth")
     with pytest.raises(ValueError, match="would be stale"):
         gated(model, X, 0, state=state)
@@ -560,3 +560,57 @@ def test_old_entries_are_not_rounded_to_the_type_of_the_new_ones():
         return h, jnp.stack(digits).astype(jnp.bfloat16).astype(jnp.float32)
 
     assert gated(model, X, state=jnp.full(3, 1.001), gates=GATES)[1][1] == np.float32(1.001)
+
+
+def test_a_count_stays_with_a_mean_that_is_merged():
+    def model(h, state):
+        h, means = layers(h, scanned=True)
+        return h, (state[0] + (means - state[0]) / (state[1] + 1), state[1] + 1)
+
+    run = jax.jit(lambda gates: gated(model, X, state=(jnp.ones((3, 4)), 1.0), gates=gates)[1])
+    assert (run(GATES)[0] == 1).all() and (run(GATES)[1], run(np.ones(3, bool))[1]) == (1, 2)
+
+
+def test_the_means_of_a_first_layer_and_of_a_scan_may_be_concatenated():
+    def step(h, own):
+        y = f(h, own[0])
+        return h + y, 0.5 * own[1] + y.mean()
+
+    def model(h, state):
+        h, first = step(h, (W, state[0]))
+        h, rest = lax.scan(step, h, (WEIGHTS, state[1:]))
+        return h, jnp.concatenate([first[None], rest])
+
+    gates = np.array([False, *GATES])
+    assert ((gated(model, X, state=jnp.ones(4), gates=gates)[1] == 1) == ~gates).all()
+
+
+@pytest.mark.parametrize("has_stem", [False, True])
+def test_a_later_layer_that_reads_a_leaf_does_not_undo_an_earlier_write(has_stem):
+    def model(h, state):
+        for i in range(2):
+            y = f(h, WEIGHTS[i])
+            h = y if has_stem and i == 0 else h + (y - state[i])
+            state = state.at[i].set(y.mean())
+        return h, state
+
+    gates = [False] if has_stem else [True, False]
+    new = gated(model, X, state=jnp.ones(2), gates=gates)[1]
+    assert_close(new, jnp.array([f(X, WEIGHTS[0]).mean(), 1]))
+    table = str(find_residuals(model, X, state=jnp.ones(2)))
+    assert ("a dropped branch still writes it" in table) != has_stem
+
+
+def test_all_devices_return_and_obey_the_gates_of_the_first():
+    def model(h, state):
+        h, (a, b, _) = terms(h)
+        return h, 0.5 * state + a * b
+
+    def on_device(key):
+        options = {"state": 4.0, "rate": 0.3, "axis_name": "data", "return_gates": True}
+        (_, gates), state = gated(model, X, key=key, **options)
+        return gates, state
+
+    keys = jax.random.split(jax.random.key(0), 16)
+    gates, state = jax.jit(jax.vmap(on_device, axis_name="data"))(keys)
+    assert (gates == gates[0]).all() and (state == (12 if gates[0, :2].all() else 4)).all()

@@ -1,0 +1,225 @@
+"""Says which nodes may zero or replace whole examples, by a random draw of the model's own.
+
+A *choice* is any value that comes from random bits through a comparison, a rounding, a sort or the
+like. A node drops examples if a choice scales or selects its other operand, and varies along no
+axis but the batch. It is harmless only if `bounds` on its value show that it always keeps, as those
+of a DropPath at rate 0 do.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jaxreg._depth.model.bounds import Bounds, bounds_of, range_of
+from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
+from jaxreg._depth.model.paths import source_of
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import is_traced
+
+BatchAxis = Callable[[Value], int | None]  # None where the examples were lost track of.
+Case = TypeVar("Case")
+PRODUCTS = ops.MUL, ops.MATMUL, ops.CONVOLUTION
+_SCALES = ops.MUL, ops.DIV, ops.AND
+_CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.REMAINDER, ops.AND}
+
+
+def _makes_features(program: Program, node: Node) -> bool:
+    """Whether it does real work, or looks up rows of an embedding."""
+    is_embedding = node.name == ops.GATHER and len(program.shape(node.ins[0])) > 1
+    return program.does_work(node) or (is_embedding and program.is_inexact(node.ins[0]))
+
+
+class Choices:
+    """What is `drawn` from random bits, and which of those values are choices, its `values`."""
+
+    def __init__(self, trace: Trace, batch_axis: BatchAxis) -> None:
+        self._trace, self._batch_axis = trace, batch_axis
+        program = self._program = trace.program
+        self._bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
+        self.drawn: set[Value] = set(self._bits)
+        self.values: set[Value] = set()
+        self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
+        found, values = 0, sorted(program.downstream(self._bits) - self._bits)
+        while found < len(self.drawn):  # A step of a scan may read what the last one drew.
+            found = len(self.drawn)
+            for value in values:
+                self._classify(value)
+
+    def _classify(self, value: Value) -> None:
+        program, node = self._program, self._program.maker.get(value)
+        sources, name = program.sources[value], node.name if node else HAND_ON
+        if node and value in self._trace.from_x and _makes_features(program, node):
+            return  # The input may be random too, as tokens that are masked at random are.
+        drawn, noisy = self.drawn.intersection(sources), self._noisy.intersection(sources)
+        read = self._trace.from_x.intersection(sources) - drawn
+        data = {own for own in read if program.size(own) > 1 and program.is_inexact(own)}
+        is_term, is_all_noisy = name in (ops.ADD, ops.SUB), data <= noisy
+        is_picked = name in ops.COMPARISONS or (noisy and not program.is_inexact(value))
+        # A straight-through gate is a hard choice plus terms that only carry a gradient.
+        is_hard = is_term and is_all_noisy and not self.values.isdisjoint(drawn)
+        if (drawn and not data) or ((drawn or noisy) and is_picked) or is_hard:
+            self.drawn.add(value)
+            if self._is_choice(value, name):
+                self.values.add(value)
+        elif (drawn and is_term) or (noisy and is_all_noisy):
+            self._noisy.add(value)
+
+    def _is_choice(self, value: Value, name: str) -> bool:
+        program, sources = self._program, self._program.sources[value]
+        if name in ops.CURVES or (name in ops.LOOKUPS and not self._may_hold_masks(sources[0])):
+            return False
+        drawn = [source for source in sources if source in self.drawn]
+        is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
+        is_rounded = is_whole and name != ops.BITCAST and any(map(program.is_inexact, drawn))
+        is_chosen = [source in self.values for source in drawn]
+        if name == ops.SELECT and sources[0] in self.values:  # One fixed case is enough.
+            is_chosen = [case in self.values or case not in self.drawn for case in sources[1:]]
+        combine = any if name in (ops.ADD, ops.SUB, ops.MUL, ops.SELECT) else all
+        return name in _CHOOSES or is_rounded or combine(is_chosen)
+
+    def _may_hold_masks(self, table: Value) -> bool:
+        """A table of other real numbers is a schedule, such as a diffusion model's noise levels."""
+        if table in self.values or not self._program.is_inexact(table):
+            return True
+        known = self._program.known.get(source_of(self._program, table))
+        return known is not None and not is_traced(known) and not np.all(known)
+
+    def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
+        """The cases that a flag such as `training` may pick. None if it is no single number."""
+        (low, high), axes = self._facts(switch)
+        return () if axes else cases[max(int(low), 0) : max(int(high), 0) + 1]
+
+    def mask_on_factor(self, value: Value, depth: int = 8) -> Node | None:
+        """The node that drops a factor of the branch, as in `keep * scale(condition) * f(h)`."""
+        node = self._program.made_by(value, ops.MUL, ops.DIV, ops.SELECT, *ops.KEEPS_NUMBERS)
+        if node is None or not depth or self.drops(node):
+            return node if depth else None
+        factors = {ops.MUL: node.ins, ops.SELECT: []}.get(node.name, node.ins[:1])
+        return next(filter(None, (self.mask_on_factor(v, depth - 1) for v in factors)), None)
+
+    def drops(self, node: Node) -> bool:
+        """Whether the node may zero or replace whole examples of its other operand."""
+        if node.name in ops.SCATTERS:  # As in y.at[some_examples].set(0).
+            others = len(self._program.shape(node.outs[0])) - 1
+            is_whole = len(self._program.links(node)) == others
+            base, _, rows = node.ins  # Or as in zeros.at[some_examples].set(y).
+            is_some = self._program.size(rows) < self._program.size(base)
+            is_fixed = rows not in self._trace.from_x or (
+                is_some and base not in self._trace.from_x
+            )
+            return is_whole and is_fixed and self.picks_examples(node)
+        is_product = node.name in PRODUCTS
+        if not (is_product or node.name in (ops.SELECT, ops.COND)):
+            return False
+        if not node.outs or node.outs[0] in self.drawn:
+            return False
+        for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
+            if choice not in self.values:
+                continue
+            (low, high), own = self._facts(choice)
+            axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
+            if is_product and len(axes) < len(own):
+                continue  # It varies along an axis that is summed over.
+            if is_product:
+                is_sign = (low, high) == (-1, 1)
+                may_drop = low <= 0 <= high and not is_sign
+            else:
+                may_drop = low != high
+            shape = self._program.shape(node.outs[0])
+            is_whole = axes <= self._axes_of_examples(node)
+            if may_drop and is_whole and math.prod(shape[a] for a in axes) < math.prod(shape):
+                return True
+        return False
+
+    def _axes_of_examples(self, node: Node) -> set[int]:
+        """That of the batch, and those that `vmap` puts before it, for an ensemble's members."""
+        axis, mapped = self._batch_axis(node.outs[0]), ops.vmaps_around(node.path)
+        return set(range(mapped + 1)) if axis is None else {axis, *range(min(axis, mapped))}
+
+    def is_map_of_masks(self, node: Node) -> bool:
+        """Whether it is a `lax.map` over the batch, or one over chunks that share their masks."""
+        if node.name != ops.SCAN or not node.outs or node.scan.carried:
+            return False
+        slices = node.scan.operands(node.bodies[0].inputs)[2]
+        varying = self._program.downstream(set(slices) - self._trace.from_x, stop=node.outs)
+        is_shared = self._bits.isdisjoint(varying) and self.drawn.isdisjoint(slices)
+        return is_shared or not self._batch_axis(node.outs[0])
+
+    def picks_examples(self, scatter: Node) -> bool:
+        """Whether it adds to a random subset of the batch, as DINOv2's blocks do."""
+        linked = {link.outs[0] for link in self._program.links(scatter)}
+        return (
+            scatter.ins[1] in self.drawn and (self._batch_axis(scatter.outs[0]) or 0) not in linked
+        )
+
+    def _facts(self, choice: Value) -> tuple[Bounds, frozenset[int]]:
+        """Its bounds, and the axes along which it may vary. Each value is visited once."""
+        program, facts = self._program, dict[Value, _Facts]()
+        stop = self._bits | (self._trace.from_x - self.drawn)
+        for value in sorted(program.upstream([choice], stop)):
+            node, sources = program.maker.get(value), program.sources[value]
+            axes = frozenset(a for a, size in enumerate(program.shape(value)) if size > 1)
+            if value in stop or not facts.keys() >= set(sources) or (node and node.bodies):
+                facts[value] = _Facts(range_of(program, value), axes)
+            elif node is None:  # A constant, or what a scan hands to its body.
+                is_handed = len(sources) == 1
+                bounds = facts[sources[0]].bounds if is_handed else range_of(program, value)
+                if is_handed:
+                    lost = len(program.shape(sources[0])) - len(program.shape(value))
+                    axes &= {axis - lost for axis in facts[sources[0]].axes}
+                facts[value] = _Facts(bounds, axes)
+            else:
+                bounds = bounds_of(program, node, value, [facts[v].bounds for v in sources])
+                facts[value] = _Facts(bounds, axes - self._constant_axes(node, facts))
+        return facts[choice].bounds, facts[choice].axes
+
+    def _constant_axes(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
+        rank = len(self._program.shape(node.outs[0]))
+        if len(node.ins) == 1 and (node.name in ops.RELABELS or node.name in (HAND_ON, ops.TILE)):
+            return set(range(rank)) - facts[node.ins[0]].axes
+        if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
+            return self._constant_after_reshapes(node, facts)
+        # A scale for each channel does not stop a mask from dropping whole examples.
+        is_scaled = node.name in _SCALES and not self.values.isdisjoint(node.ins)
+        counted = [v in self.values or not is_scaled for v in node.ins]
+        masks = [v for v in node.ins if v in self.values and facts[v].bounds[0] <= 0]
+        if node.name in (ops.MUL, ops.AND) and masks:  # Nor does a finer mask beside it.
+            coarsest = min(masks, key=lambda mask: max(facts[mask].axes, default=-1))
+            counted = [value == coarsest for value in node.ins]
+        if node.name == ops.SELECT and node.ins[0] in self.values:
+            has_zero = any(facts[case].bounds == (0, 0) for case in node.ins[1:])
+            counted = [v in self.values or not has_zero for v in node.ins]
+        return {
+            link.outs[0]
+            for link in self._program.links(node)
+            if not any(
+                counts and axis in facts[value].axes
+                for value, axis, counts in zip(node.ins, link.ins, counted, strict=True)
+            )
+        }
+
+    def _constant_after_reshapes(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
+        """The axes whose steps through the flat array never move an index that the value reads."""
+        program, source = self._program, node.ins[0]
+        while (earlier := program.made_by(source, ops.RESHAPE)) and earlier.ins[0] in facts:
+            if not ops.keeps_order(earlier.name, earlier.params):
+                break
+            source = earlier.ins[0]
+        before, after = program.shape(source), program.shape(node.outs[0])
+
+        def is_apart(old: int, new: int) -> bool:
+            is_inside = math.prod(before[old + 1 :]) % math.prod(after[new:]) == 0
+            return is_inside or math.prod(after[new + 1 :]) % math.prod(before[old:]) == 0
+
+        varying = facts[source].axes if program.size(source) else ()
+        return {new for new in range(len(after)) if all(is_apart(old, new) for old in varying)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Facts:
+    bounds: Bounds
+    axes: frozenset[int]
