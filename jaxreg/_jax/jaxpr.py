@@ -50,6 +50,8 @@ MOVES = {RESHAPE, TRANSPOSE, SQUEEZE, BROADCAST}
 KEEPS_NUMBERS = RELABELS | CASTS | MOVES
 # Each entry of a result is an entry of the first operand.
 PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", TILE}
+# The result is zero if any operand is.
+PRODUCTS = {MUL, MATMUL, CONVOLUTION}
 LOOKUPS = {"dynamic_slice", GATHER}
 COMPARISONS = {LT, LE, GT, GE, EQ, NE, "eq_to", "le_to", "lt_to"}
 ROUNDS = {FLOOR, "ceil", "round"}

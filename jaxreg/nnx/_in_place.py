@@ -282,6 +282,7 @@ def _lifted(
     if any(isinstance(node, nnx.Pytree | nnx.Variable) for node in _parts(module)):
         nodes["module"] = module
     graphdef, state = nnx.split(nodes)
+    copies: list[object] = []
 
     def pure(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
         own = nnx.merge(graphdef, state, copy=True)
@@ -291,11 +292,29 @@ def _lifted(
             *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
             **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
         )
+        copies.append(own)
         return y, nnx.state(own)
 
     out, after = carry(pure, state)
     nnx.update(nodes, changed(state, after))
+    for copy in copies[:1]:  # Later traces may be of other batch sizes.
+        _follow_attributes(nodes, copy)
     return out
+
+
+def _follow_attributes(nodes: object, copy: object) -> None:
+    """Does what `fn` did to the copy and `nnx.update` cannot: sets a flag, or pops a variable."""
+    copied = dict(nnx.iter_graph(copy))
+    for path, node in list(nnx.iter_graph(nodes)):
+        if not (isinstance(node, nnx.Module) and isinstance(copied.get(path), nnx.Module)):
+            continue
+        before, after = vars(node), vars(copied[path])
+        for name in before.keys() - after.keys():
+            delattr(node, name)
+        for name, value in after.items():
+            is_plain = isinstance(value, bool | int | float | str)
+            if is_plain and not (type(before.get(name)) is type(value) and before[name] == value):
+                setattr(node, name, value)
 
 
 def _parts(module: object) -> list[object]:

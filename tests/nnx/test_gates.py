@@ -225,3 +225,16 @@ def test_a_key_that_all_layers_share_is_not_their_gates():
     counts = np.array([kept(layers, KEY) for _ in range(40)])
     assert_close(counts, counts.round(), 1e-4)  # Each kept layer got the key itself.
     assert len(set(counts.round())) > 3 and abs(counts.mean() - 3.6) < 0.6
+
+
+def test_a_flag_that_the_model_sets_and_a_variable_that_it_pops_reach_the_module():
+    class Model(Branch):
+        def __call__(self, x):
+            self.is_ready = True
+            return x + super().__call__(x), nnx.pop(self, nnx.Intermediate)["old"][...]
+
+    model = Model(nnx.Rngs(0))
+    model.is_ready, model.old = False, nnx.Intermediate(jnp.ones(()))
+    options = {"rate": 0.5, "mode": "subset", "deterministic": False}
+    assert ours.gate_residuals(KEY, Model.__call__, model, X, **options)[1] == 1
+    assert model.is_ready and not hasattr(model, "old")

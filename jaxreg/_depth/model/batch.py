@@ -13,7 +13,7 @@ A value that holds none, such as `arange(batch)`, may still meet them along a li
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,9 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, formula_of
-from jaxreg._depth.model.steps import Frame, Step, run
+from jaxreg._depth.model.steps import constant
 from jaxreg._jax import jaxpr as ops
-from jaxreg._jax.tracing import is_traced
 
 
 class Layout(NamedTuple):
@@ -200,7 +199,7 @@ class Batch:
         joined, rows = self.program.made_by(index, ops.CONCATENATE), self.rows
         if joined and len(joined.ins) == self.program.shape(index)[-1]:
             index, column = joined.ins[column], 0
-        numbers = _constant(self.program, index)
+        numbers = constant(self.program, index)
         if numbers is None:
             return []
         numbers = numbers[..., column]
@@ -380,21 +379,3 @@ class _Follower:
 
 def _moved(layout: Layout, by: int) -> Layout:
     return Layout(layout.axis + by, layout.run)
-
-
-def _constant(program: Program, value: Value) -> np.ndarray | None:
-    """The value, if it is made from constants alone."""
-    values, known = program.upstream([value]), _concrete(program.known)
-    if not all(v in known or v in program.maker for v in values):
-        return None
-    nodes = dict.fromkeys(program.maker[v] for v in sorted(values) if v not in known)
-    if any(node.bodies or node.has_effects for node in nodes):
-        return None
-    with jax.ensure_compile_time_eval():
-        steps = [dataclasses.replace(Step.of(node), checkpoints=()) for node in nodes]
-        (array,) = run(steps, Frame(known), [value])
-    return None if is_traced(array) else np.asarray(array)
-
-
-def _concrete(known: Mapping[Value, jax.Array]) -> dict[Value, jax.Array]:
-    return {value: array for value, array in known.items() if not is_traced(array)}

@@ -15,14 +15,13 @@ import numpy as np
 
 from jaxreg._depth.model.bounds import Bounds, bounds_of, range_of
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
-from jaxreg._depth.model.paths import source_of
+from jaxreg._depth.model.steps import constant
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
-from jaxreg._jax.tracing import is_traced
 
 BatchAxis = Callable[[Value], int | None]  # None where the examples were lost track of.
 Case = TypeVar("Case")
-PRODUCTS = ops.MUL, ops.MATMUL, ops.CONVOLUTION
+_SMALL = 2**16  # Entries. A larger table is not read.
 _SCALES = ops.MUL, ops.DIV, ops.AND
 _CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.REMAINDER, ops.AND}
 
@@ -82,11 +81,13 @@ class Choices:
         return name in _CHOOSES or is_rounded or combine(is_chosen)
 
     def _may_hold_masks(self, table: Value) -> bool:
-        """A table of other real numbers is a schedule, such as a diffusion model's noise levels."""
+        """Real numbers with no zero, or all different, are a schedule such as of noise levels."""
         if table in self.values or not self._program.is_inexact(table):
             return True
-        known = self._program.known.get(source_of(self._program, table))
-        return known is not None and not is_traced(known) and not np.all(known)
+        entries = constant(self._program, table) if self._program.size(table) <= _SMALL else None
+        if entries is None or entries.all():
+            return False
+        return entries.size <= 2 or len(np.unique(entries)) < entries.size
 
     def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
         """The cases that a flag such as `training` may pick. None if it is no single number."""
@@ -112,11 +113,13 @@ class Choices:
                 is_some and base not in self._trace.from_x
             )
             return is_whole and is_fixed and self.picks_examples(node)
-        is_product = node.name in PRODUCTS
+        is_product = node.name in ops.PRODUCTS
         if not (is_product or node.name in (ops.SELECT, ops.COND)):
             return False
         if not node.outs or node.outs[0] in self.drawn:
             return False
+        if node.name == ops.COND and all(self._program.flops(arm.nodes) for arm in node.bodies):
+            return False  # It picks one of several branches, and drops none.
         for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
             if choice not in self.values:
                 continue

@@ -65,13 +65,15 @@ def follow_leaves(
         leaves.pieces.add(own)
         leaves.leaf_of.update(dict.fromkeys([*own.gated, *own.ungated], leaf))
 
-    service = _Service(trace, sums, {leaf.new for leaf in staying}, dict(leaves.pieces.gated))
+    moving = {v: piece for v, piece in leaves.pieces.ungated.items() if v in trace.from_x}
+    service = _Service(trace, sums, {leaf.new for leaf in staying}, moving | leaves.pieces.gated)
     for leaf in filter(service.only_serves, trace.leaves if staying else ()):
         _check_shape(trace, leaf)
         splitter = _ServingSplitter(trace, sums, together, sources, service, leaf, gate_of)
         own = splitter.pieces(trace.graph, leaf.new, leaf.old)
         gated = {value: piece for value, piece in own.gated.items() if not splitter.is_mixed(piece)}
-        leaves.pieces.add(dataclasses.replace(own, gated=gated))
+        if leaf.new in gated or not service.is_also_read_whole(leaf, own):
+            leaves.pieces.add(dataclasses.replace(own, gated=gated))
     return leaves
 
 
@@ -119,12 +121,12 @@ def _check_shape(trace: Trace, leaf: Leaf) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Service:
-    """Says what a leaf serves, among the `gated` pieces of the leaves that are `staying`."""
+    """Says what a leaf serves, among the `pieces` of the leaves that are `staying`."""
 
     trace: Trace
     sums: Sums
     staying: Collection[Value]
-    gated: Mapping[Value, Piece]
+    pieces: Mapping[Value, Piece]
 
     def only_serves(self, leaf: Leaf) -> bool:
         """The result may read it by way of a running mean, but of no mere record."""
@@ -135,6 +137,15 @@ class _Service:
         others |= {own.new for own in self.trace.leaves if own is not leaf}.difference(self.staying)
         return not reached.isdisjoint(self.staying) and reached.isdisjoint(others)
 
+    def is_also_read_whole(self, leaf: Leaf, own: Pieces) -> bool:
+        """Whether it serves past its `own` pieces, as when all layers read the first count."""
+        assert leaf.old is not None
+        program, pieces = self.trace.program, own.gated.values()
+        stop = {v for piece in pieces for v in program.upstream([piece.value], piece.graph.inputs)}
+        stop |= {piece.old for piece in pieces if isinstance(piece.old, Value)}
+        reached = program.downstream([leaf.old], stop=(stop | self._running) - {leaf.old})
+        return not self.pieces.keys().isdisjoint(self._with_copies(reached))
+
     def served(self, leaf: Leaf, graph: Graph, value: Value) -> list[Piece]:
         """The pieces within a graph that read what `value` is made from, or else the old leaf."""
         assert leaf.old is not None
@@ -142,14 +153,16 @@ class _Service:
         behind = self.trace.program.upstream([value], stop=graph.inputs) & whole - {leaf.old}
         inside = {found for item in self.sums.items[graph] for found in self.sums.within(item)}
         for reached in (self._reached(behind), whole):
-            pieces = (self.gated[own] for own in reached if own in self.gated)
+            pieces = (self.pieces[own] for own in reached if own in self.pieces)
             if served := [piece for piece in pieces if piece.sums <= inside]:
                 return served
         return []
 
     def _reached(self, values: Iterable[Value]) -> set[Value]:
         """What is computed from the values, as far as the first running leaves."""
-        reached = self.trace.program.downstream(values, stop=self._running)
+        return self._with_copies(self.trace.program.downstream(values, stop=self._running))
+
+    def _with_copies(self, reached: set[Value]) -> set[Value]:
         return reached.union(*(own for own in self._stored if not own.isdisjoint(reached)))
 
     @functools.cached_property

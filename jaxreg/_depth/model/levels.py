@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.paths import between, root
+from jaxreg._depth.model.reasons import ACROSS
 from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -57,6 +58,9 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
             begun = _begun_inside(trace, outer, layers)
             inner = [item for item in needed if begun & _origins(item)]
             own_work = work([outer]) - work(needed)
+            if not inner and _only_passes_layers(trace, outer, needed):
+                passed_over.append((outer.line, ACROSS))
+                continue
             if not inner or own_work > work(inner):
                 pass_over(graph, inner, _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
@@ -69,6 +73,12 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 continue
             chosen[graph].append(outer)
     return Sums(chosen, passed_over)
+
+
+def _only_passes_layers(trace: Trace, outer: Sum, needed: Sequence[Item]) -> bool:
+    """Whether all its work on the origin is in other layers, as with a position that each adds."""
+    theirs = {node for item in needed for node in (item.alone if isinstance(item, Sum) else [item])}
+    return all(node in theirs for node in outer.path if trace.program.does_work(node))
 
 
 def _begun_inside(trace: Trace, outer: Sum, layers: Mapping[Node, Item]) -> set[Value]:

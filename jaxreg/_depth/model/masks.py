@@ -8,7 +8,7 @@ what came before it.
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxreg._depth.model.choices import PRODUCTS, BatchAxis, Choices
+from jaxreg._depth.model.choices import BatchAxis, Choices
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.sums import Sum, Sums, find_sums
@@ -100,7 +100,7 @@ def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tup
             continue
         data = [v for v in node.ins if v in trace.from_x and v not in choices.drawn]
         for value in data:
-            others = [] if node.name in PRODUCTS else [v for v in data if v != value]
+            others = [] if node.name in ops.PRODUCTS else [v for v in data if v != value]
             others += (v for v in _added_to(trace, node.outs[0]) if v in trace.from_x)
             for other in others:
                 common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn

@@ -2,9 +2,9 @@
 
 `tracing` makes a graph of the model. `sums` finds the residuals in it, with the help of `paths`,
 `gradients` and `carries`, and `reasons` says why it passes others over. By their `weights`,
-`repeats` sets aside the residuals that are steps in time. `levels` chooses among those that enclose
-one another, and `masks` finds those that the model drops by `choices` of its own. That makes a
-`Model`.
+`repeats` sets aside the residuals that are steps in time, and `conditioning` those that may be
+none. `levels` chooses among those that enclose one another, and `masks` finds those that the model
+drops by `choices` of its own. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` and
 `pieces` what it leaves of the state but for `shared_writes`, and `depth` which scans can leave out
@@ -25,6 +25,7 @@ import jax
 from jaxreg._core.types import BranchState, Stream
 from jaxreg._depth.model import retracing, whole_batch
 from jaxreg._depth.model.batch import WHOLE, Batch, Layout, follow_batch
+from jaxreg._depth.model.conditioning import conditioned_sums
 from jaxreg._depth.model.depth import KeptSteps, Obstacle, kept_steps
 from jaxreg._depth.model.graph import Node, Value, own_line
 from jaxreg._depth.model.levels import one_level
@@ -55,6 +56,7 @@ class Model:
     Attributes:
       residuals: Each run of a sum that can be gated, in order, with its step in each scan.
       repeated: The sums that apply the same weights again to their own result.
+      conditioned: The sums whose shortcut may be a conditioning vector.
     """
 
     def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
@@ -62,6 +64,7 @@ class Model:
         self.trace = Trace.of(call, x, state)
         candidates = find_sums(self.trace, scans_over_time(self.trace))
         self.repeated = repeated_sums(self.trace, candidates)
+        self.conditioned = conditioned_sums(self.trace, candidates)
         self.sums = one_level(self.trace, candidates, self.repeated)
         self.residuals = list(self.sums.in_order(self.trace.graph))
 
@@ -296,8 +299,7 @@ class Division:
         )
         if not matched:
             return _NOT_BY_ROWS
-        counterparts = {self._by_label.get(label): value for value, label in labels.items()}
-        if node := whole_batch.spreads_indices(self.trace, self.batch, unit, matched, counterparts):
+        if node := whole_batch.spreads_indices(self.trace, self.batch, unit, matched):
             return _HANDED_INDICES.format(node.source)
         if whole_batch.reads_rows_by_place(self.trace, self.batch, unit, matched, rows):
             return (

@@ -55,20 +55,20 @@ class Pieces:
 
     Attributes:
       gated: Those that have gates, by their values.
-      ungated: The values of the others.
+      ungated: The others.
       undone: Nodes that only rearrange, each with the old value of its result. Run backwards, they
         give the `Old` of each operand.
       sliced: Results of scans, each with its old value. A step gets its slice as an `Old`.
     """
 
     gated: dict[Value, Piece] = dataclasses.field(default_factory=dict)
-    ungated: list[Value] = dataclasses.field(default_factory=list)
+    ungated: dict[Value, Piece] = dataclasses.field(default_factory=dict)
     undone: dict[Node, Hashable] = dataclasses.field(default_factory=dict)
     sliced: dict[Value, Hashable] = dataclasses.field(default_factory=dict)
 
     def add(self, other: "Pieces") -> None:
         self.gated.update(other.gated)
-        self.ungated.extend(other.ungated)
+        self.ungated.update(other.ungated)
         self.undone.update(other.undone)
         self.sliced.update(other.sliced)
 
@@ -99,7 +99,7 @@ class Splitter:
             whole = waiting.pop()
             pieces = self._split(whole) if self.is_mixed(whole) else []
             if not whole.sums:
-                found.ungated.append(whole.value)
+                found.ungated[whole.value] = whole
             elif not pieces and whole.value in self.program.maker:
                 found.gated[whole.value] = whole
             if any(piece.old == Old(piece.value) for piece in pieces):

@@ -11,7 +11,7 @@ between its runs, which tells it from a pooling that each layer has beside its w
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, ends_along, source_of
@@ -107,6 +107,7 @@ def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
     for graph, items in sums.items.items():
         weights = {item: weights_of(trace, _nodes(item)) for item in items}
         repeated += _applied_again(trace, graph, weights)
+        repeated += _around_a_step(trace, weights, set(repeated))
         weightless = [item for item in items if isinstance(item, Sum) and not weights[item]]
         repeated += _repeated_without_weights(trace, weightless)
         for scan in items:
@@ -139,6 +140,19 @@ def _applied_again(
         for side in (after, before):
             if all(any(side.intersection(node.outs) for node in nodes) for nodes in uses):
                 yield item
+
+
+def _around_a_step(
+    trace: Trace, weights: Mapping[Item, set[Value]], repeated: Collection[Item]
+) -> Iterator[Sum]:
+    """The last step of `z = x + f(z)`, whose branch holds all the earlier ones."""
+    steps = [item for item in weights if item in repeated and isinstance(item, Sum)]
+    names = names_of(trace.program, set().union(*weights.values())) if steps else {}
+    for outer in (item for item in weights if isinstance(item, Sum)):
+        inner = (step for step in steps if step.origin == outer.origin and step.node in outer.alone)
+        own = set(map(names.get, weights[outer]))
+        if any(own == set(map(names.get, weights[step])) for step in inner):
+            yield outer
 
 
 def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum]:

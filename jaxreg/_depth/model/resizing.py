@@ -271,12 +271,15 @@ def _adds_of_its_own(backward: Program, cotangents: int) -> bool:
     A dropped example would then still give a gradient under masking.
     """
     inputs = backward.graph.inputs
-    reached = backward.downstream(inputs[len(inputs) - cotangents :])
+    flags = {value for value in backward.maker if not backward.is_inexact(value)}
+    reached = backward.downstream(inputs[len(inputs) - cotangents :], stop=flags) - flags
     terms = list(backward.graph.outputs)
     for node in set(backward.maker.values()):
-        operands = node.ins[1:] if node.name == ops.SELECT else node.ins
-        if node.name in _SUMS and not reached.isdisjoint(operands):
-            terms += filter(backward.is_inexact, operands)
+        is_product = node.name in ops.PRODUCTS or node.name == ops.DIV
+        if not (is_product or node.bodies or reached.isdisjoint(node.ins)):
+            # A single number is a bound or an exponent, unless it is added or selected.
+            others = (v for v in node.ins if backward.shape(v) or node.name in _SUMS)
+            terms += filter(backward.is_inexact, others)
     constants = (backward.known.get(source_of(backward, v)) for v in terms if v not in reached)
     return any(constant is None or np.any(constant) for constant in constants)
 

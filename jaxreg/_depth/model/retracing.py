@@ -33,6 +33,12 @@ class Twin:
     unit: Unit
     nodes: Sequence[Node]
     inputs: Mapping[Value, tuple[Value, Layout | None]]
+    values: Mapping[Value | None, Value]  # Its own for each of the first trace's, where they match.
+
+    def counterpart(self, node: Node) -> Node | None:
+        """Its node for one of the first trace."""
+        own = self.values.get(node.outs[0]) if node.outs else None
+        return None if own is None else self.trace.program.maker.get(own)
 
 
 def own_code(trace: Trace, unit: Unit) -> tuple[list[Node], list[Value]]:
@@ -130,7 +136,8 @@ def match(
         if not fits(own, value, layout):
             return None
         inputs[value] = own, layout
-    return Twin(smaller, smaller_plan, twin, nodes, inputs)
+    values = {by_label.get(label): value for value, label in twin_labels.items()}
+    return Twin(smaller, smaller_plan, twin, nodes, inputs, values)
 
 
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:

@@ -11,8 +11,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxreg._depth.model.graph import Checkpoint, Node
+from jaxreg._depth.model.graph import Checkpoint, Node, Program, Value
+from jaxreg._jax.tracing import is_traced
 
 # edit(node, operands, call) -> results. It stands for `call(*operands)`, and puts a gate on a sum.
 Edit = Callable[
@@ -104,6 +106,22 @@ def run(
         body = functools.partial(_run_inner, group, frame, leaving, (*inside, checkpoint))
         frame.holding(leaving, jax.checkpoint(body, **checkpoint.options)())
     return [frame[key] for key in wanted]
+
+
+def constant(program: Program, value: Value) -> np.ndarray | None:
+    """The value, if it is made from constants alone."""
+    values = program.upstream([value])
+    known = {v: program.known[v] for v in values & program.known.keys()}
+    known = {v: array for v, array in known.items() if not is_traced(array)}
+    if not all(v in known or v in program.maker for v in values):
+        return None
+    nodes = dict.fromkeys(program.maker[v] for v in sorted(values) if v not in known)
+    if any(node.bodies or node.has_effects for node in nodes):
+        return None
+    with jax.ensure_compile_time_eval():
+        steps = [dataclasses.replace(Step.of(node), checkpoints=()) for node in nodes]
+        (array,) = run(steps, Frame(known), [value])
+    return None if is_traced(array) else np.asarray(array)
 
 
 def _run_inner(

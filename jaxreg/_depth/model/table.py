@@ -168,7 +168,7 @@ class Table:
             first = next(found for found, _ in model.residuals if found in model.repeated)
             raise ValueError(f"The sums at {first.line.source} {_REPEATED}.\n{self.all}")
         for found, _ in model.residuals if where is None else ():
-            if found.is_only_added:
+            if found in model.conditioned:
                 raise ValueError(f"The sum at {found.line.source} {_ONLY_ADDED}.\n{self.all}")
         groups = self.groups(where, group)
         if set(groups) == {None}:
@@ -310,7 +310,7 @@ class Residuals(Sequence[FoundResidual]):
                 gates["Refused", entry.problem][entry.gate] = None
             if entry.repeats and self._table.is_ambiguous:
                 gates["In doubt", f"they {_REPEATED}"][entry.gate] = None
-            if self._table.model.residuals[entry.index][0].is_only_added:
+            if self._table.model.residuals[entry.index][0] in self._table.model.conditioned:
                 gates["In doubt", f"each {_ONLY_ADDED}"][entry.gate] = None
             if reason:
                 what = "Masked" if kind == "masked" else "Refused"

@@ -8,15 +8,15 @@ Masking is always right, so each test here errs towards it. There are three ways
 - It is handed a total over the whole batch, such as a count of tokens to divide its own sum by.
 """
 
-from collections.abc import Collection, Hashable, Mapping
+import math
+from collections.abc import Collection, Hashable
 
 import jax
 import numpy as np
 
-from jaxreg._depth.model.batch import Batch, Layout
+from jaxreg._depth.model.batch import Batch
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
-from jaxreg._depth.model.paths import ends_along
 from jaxreg._depth.model.retracing import Twin, own_code
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import identity
@@ -60,13 +60,10 @@ def _counts(program: Program, value: Value) -> bool:
     return program.made_by(value, ops.IOTA) is not None
 
 
-def spreads_indices(
-    trace: Trace, batch: Batch, unit: Unit, twin: Twin, counterparts: Mapping[Value | None, Value]
-) -> Node | None:
+def spreads_indices(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> Node | None:
     """The first node that spreads outside integers along the batch, as `eye(batch)[index]` does.
 
     Its result has an axis that follows the batch size, other than that of its own examples.
-    `counterparts` has the twin's value for each of the trace's.
     """
     program, (nodes, inputs) = trace.program, own_code(trace, unit)
     given = (v for node in nodes for v in node.ins if v in program.known or v in inputs)
@@ -76,8 +73,9 @@ def spreads_indices(
         if made.isdisjoint(node.ins) or any(True for _ in data):
             continue
         made.update(node.outs)
-        for value in filter(counterparts.__contains__, node.outs):
-            shapes = program.shape(value), twin.trace.program.shape(counterparts[value])
+        other = twin.counterpart(node)
+        for value, own in zip(node.outs, other.outs if other else (), strict=False):
+            shapes = program.shape(value), twin.trace.program.shape(own)
             changed = sum(one != other for one, other in zip(*shapes, strict=False))
             if changed > bool(batch.wanted(value)):
                 return node
@@ -95,38 +93,49 @@ def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows
     if not lookups.isdisjoint(_counted_lengths(twin.trace, twin.unit, rows)):
         return True
     program, (nodes, _) = trace.program, own_code(trace, unit)
-    known = (value for node in nodes for value in node.ins if value in program.known)
-    if any(_has_own_rows(program, value, batch.wanted(value)) for value in known):
-        return True
-    gathered = {value for value, layout in twin.inputs.values() if layout}
-    for node in filter(batch.wants.__contains__, nodes):
-        for value, want in zip(node.ins, batch.wants[node], strict=True):
-            if want is None or value in trace.from_x or not program.is_inexact(value):
-                continue
-            for end in ends_along(program, value, want.axis, batch.rows, want.run):
-                if _is_cut_to_size(program, end, gathered):
-                    return True
+    for value in {value for node in nodes for value in node.ins if value in program.known}:
+        if (layout := batch.wanted(value)) and _varies(program, value, layout.axis):
+            return True
+    for node in nodes:
+        if other := twin.counterpart(node):
+            if _cuts_to_size(trace, twin.trace.program, node, other, batch.rows):
+                return True
+        elif node.name in ops.PICKS and not trace.reads_x(node):
+            # The twin has no slice where it takes all of an axis.
+            lengths = zip(program.shape(node.ins[0]), program.shape(node.outs[0]), strict=False)
+            if any(0 < after * rows == before * batch.rows for before, after in lengths):
+                return True
     return False
 
 
-def _has_own_rows(program: Program, constant: Value, layout: Layout | None) -> bool:
-    array = program.known[constant]
-    if layout is None:
+def _cuts_to_size(trace: Trace, other_program: Program, node: Node, other: Node, rows: int) -> bool:
+    """Whether the node, which is `other` in the twin, fits an outside array to the batch."""
+    program = trace.program
+
+    def changed(one: Value, two: Value) -> list[int]:
+        lengths = zip(program.shape(one), other_program.shape(two), strict=False)
+        return [axis for axis, (before, after) in enumerate(lengths) if before != after]
+
+    for one, two in zip(node.ins, other.ins, strict=False):  # NumPy may have cut it already.
+        if one in program.known and any(_varies(program, one, a) for a in changed(one, two)):
+            return True
+    if not node.ins or trace.reads_x(node) or changed(node.ins[0], other.ins[0]):
         return False
+    source, (out, *_) = program.shape(node.ins[0]), node.outs
+    axes = changed(out, other.outs[0])
+    if node.name == ops.BROADCAST:  # As in `repeat(array, batch // len(array))`.
+        return math.prod(source) > 1 and any(program.shape(out)[axis] % rows for axis in axes)
+    if node.name == ops.TILE:
+        return any(source[axis] > 1 for axis in axes)
+    return node.name in ops.PICKS and bool(axes)
+
+
+def _varies(program: Program, constant: Value, axis: int) -> bool:
+    array = program.known[constant]
     if is_traced(array) or not program.has_dtype(constant, np.generic):
         return True
-    each = np.moveaxis(np.asarray(array), layout.axis, 0)
+    each = np.moveaxis(np.asarray(array), axis, 0)
     return bool((each != each[:1]).any())
-
-
-def _is_cut_to_size(program: Program, end: Value, gathered: Collection[Value]) -> bool:
-    """Whether its rows come from an outside array that is not gathered, by a slice or the like."""
-    behind = program.upstream([end], stop=gathered).difference(gathered)
-    arrays = (v for v in behind if not program.sources[v] and program.shape(v))
-    return any(
-        value not in program.known or value != end or _has_own_rows(program, value, Layout(0, 1))
-        for value in filter(program.is_inexact, arrays)
-    )
 
 
 def _counted_lengths(trace: Trace, unit: Unit, rows: int) -> set[ops.Shape]:

@@ -602,3 +602,28 @@ def test_a_second_stream_that_is_not_returned_costs_no_gate(depth):
         return single
 
     assert len(find_residuals(model, (X, X))) == 2 * depth - 1
+
+
+def test_a_condition_that_is_added_to_the_raw_input_is_in_doubt_too():
+    def model(x):
+        return functools.reduce(lambda h, w: f(h + x[1], w), OTHERS, x[0])
+
+    with pytest.raises(ValueError, match="residual on c, or two layers"):
+        gated(model, (X, -X))
+
+
+def test_a_position_that_each_layer_adds_is_no_shortcut():
+    def model(x):
+        return functools.reduce(lambda h, w: h + f(h + x[1], w) + x[1], OTHERS, x[0])
+
+    assert [found.share for found in find_residuals(model, (X, -X))] == [1 / 3] * 3
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_the_last_step_of_a_fixed_point_iteration_repeats_too(steps):
+    def model(x):
+        x = x + f(x, OTHERS[0])
+        return functools.reduce(lambda z, _: x + f(z), range(steps), x)
+
+    block, *others = find_residuals(model, X)
+    assert not block.repeats and others and all(found.repeats for found in others)

@@ -112,6 +112,9 @@ MASKS = {
     "on chunks": lambda x: (
         x + lax.map(lambda h: drop_path(f(h), shape=(4, 1)), x.swapaxes(0, 1)).swapaxes(0, 1)
     ),
+    "from a table": lambda x: (
+        x + f(x) * jnp.tril(jnp.ones((3, 3)))[random.randint(KEY, (), 0, 3), 1]
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -138,6 +141,8 @@ NOT_MASKS = {
     "tokens under vmap": jax.vmap(lambda x: x + drop_path(f(x), shape=(4, 1))),
     "a noise level": lambda x: x + f(x) * jnp.sqrt(random.randint(KEY, (4, 1, 1), 0, 1000)),
     "from a schedule": lambda x: x + f(x) * jnp.cumprod(W[0])[random.randint(KEY, (4, 1, 1), 0, 4)],
+    "a time that is never zero": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 1, 9) / 9,
+    "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }

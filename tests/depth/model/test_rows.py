@@ -162,6 +162,12 @@ MASKED = {
     "an ensemble's weights for each row": lambda h, w: (
         f(h - h.mean(0), w) * jnp.repeat(W[:2], len(h) // 2, 0)[:, None]
     ),
+    "the first rows of a long mask": lambda h, w: jax.nn.standardize(
+        f(h, w) * (jnp.tile(X, (2, 1, 1)) > 0)[: len(h)], 0
+    ),
+    "rows that NumPy cut, for a map": lambda h, w: lax.map(
+        lambda own: f(own[0], w) * own[1], (h, np.arange(20, dtype=np.float32)[: len(h)])
+    ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
 }
 
@@ -317,13 +323,21 @@ def test_a_branch_that_mixes_may_look_up_its_tokens_and_positions():
     assert find_residuals(model, (X, np.zeros((4, 4), np.int32)))[0].rows == "mixed"
 
 
-def test_a_rule_that_gives_a_gradient_of_its_own_is_not_called_apart():
-    penalised = jax.custom_vjp(lambda y: y)
-    penalised.defvjp(lambda y: (y, y), lambda y, g: (jnp.clip(g + y, -1, 1),))
-    assert find_residuals(lambda h: h + penalised(f(h)), X)[0].rows == "mixed"
-    with_loss = jax.custom_vjp(lambda y, loss: y)
-    with_loss.defvjp(lambda y, loss: (y, loss), lambda loss, g: (g, jnp.ones_like(loss)))
-    assert find_residuals(lambda h: h + with_loss(f(h), f(h) ** 2), X)[0].rows == "mixed"
+@pytest.mark.parametrize(
+    ("rule", "rows"),
+    [
+        (lambda y, g: jnp.hstack([g[:, :2], y[:, 2:]]), "mixed"),
+        (lambda y, g: jnp.clip(g + y, -1, 1), "mixed"),
+        (lambda y, g: g.at[:, 0].add(y[:, 0]), "mixed"),
+        (lambda y, g: jnp.where(g > 0, 1.0, -1.0), "mixed"),
+        (lambda y, g: jnp.clip(g * y, -1, 1), "apart"),
+        (lambda y, g: jnp.where(y > 0, g, 0), "apart"),
+    ],
+)
+def test_a_rule_that_gives_a_gradient_of_its_own_is_not_called_apart(rule, rows):
+    custom = jax.custom_vjp(lambda y: y)
+    custom.defvjp(lambda y: (y, y), lambda y, g: (rule(y, g),))
+    assert find_residuals(lambda h: h + custom(f(h)), X)[0].rows == rows
 
 
 def test_an_empty_part_of_a_branch_keeps_its_shape():

@@ -614,3 +614,23 @@ def test_all_devices_return_and_obey_the_gates_of_the_first():
     keys = jax.random.split(jax.random.key(0), 16)
     gates, state = jax.jit(jax.vmap(on_device, axis_name="data"))(keys)
     assert (gates == gates[0]).all() and (state == (12 if gates[0, :2].all() else 4)).all()
+
+
+def test_a_count_moves_on_if_all_layers_read_the_first_ones():
+    def model(h, state):
+        def step(h, own):
+            y = f(h, own[0])
+            return h + y, (own[1] + y.mean() / state[1][0], own[2] + 1)
+
+        return lax.scan(step, h, (WEIGHTS, *state))
+
+    assert (gated(model, X, state=(jnp.ones(3), jnp.ones(3)), gates=~GATES)[1][1] == 2).all()
+
+
+def test_a_count_moves_on_if_it_also_serves_a_layer_with_no_gate():
+    def model(h, state):
+        h, (a, b, _) = terms(h)
+        return h, (jnp.stack([a / state[1], b / state[1]]), state[1] + 1)
+
+    options = {"gates": [False], "where": lambda found: found.index == 1}
+    assert_close(gated(model, X, state=(jnp.zeros(2), 2.0), **options)[1], (np.array([0.5, 0]), 3))
