@@ -78,9 +78,8 @@ def _masks_along(
         elif node.name == ops.SUB and node.ins[1] in masks:  # As in y - y * is_dropped.
             if node.ins[0] in masks[node.ins[1]].ins:
                 masks[node.outs[0]] = masks[node.ins[1]]
-        elif node.name in ops.CALLS or choices.is_map_of_masks(node):
-            is_cond = node.name == ops.COND
-            for body in choices.switched(node.ins[0], node.bodies) if is_cond else node.bodies:
+        else:
+            for body in _opened(node, choices):
                 handed = (v for v in body.inputs if trace.program.sources[v][0] in ways)
                 inner = _masks_along(trace, body.nodes, handed, choices)
                 pairs = zip(node.outs, body.outputs, strict=True)
@@ -91,10 +90,10 @@ def _masks_along(
 def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tuple[Node, Node]]:
     """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`.
 
-    They lie between a value that both alternatives come from, and only one of the two.
+    They lie between the masked operand and a value that the other alternative holds.
     """
     program = trace.program
-    for node in graph.nodes:
+    for node in _with_calls(graph, choices):
         is_written = node.name in ops.SCATTERS and choices.picks_examples(node)
         if not (is_written or choices.drops(node)):
             continue
@@ -105,13 +104,31 @@ def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tup
             for other in others:
                 common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn
                 own = program.upstream([value], stop={*common, *graph.inputs})
-                layer = program.downstream(own & common, stop=graph.outputs) & own - common
+                held = own & common & program.upstream([other], stop=trace.worked)
+                layer = program.downstream(held, stop=graph.outputs) & own - common
                 yield from ((program.maker[v], node) for v in layer if v in program.maker)
 
 
+def _with_calls(graph: Graph, choices: Choices) -> Iterator[Node]:
+    """Its nodes, and those of the calls, maps and conditionals in it."""
+    for node in graph.nodes:
+        yield node
+        for body in _opened(node, choices):
+            yield from _with_calls(body, choices)
+
+
+def _opened(node: Node, choices: Choices) -> Sequence[Graph]:
+    """The bodies in which a mask counts as one on the node's results."""
+    if node.name == ops.COND:
+        return choices.switched(node.ins[0], node.bodies)
+    return node.bodies if node.name in ops.CALLS or choices.is_map_of_masks(node) else ()
+
+
 def _added_to(trace: Trace, value: Value) -> Iterator[Value]:
-    for user in trace.program.users[value]:
-        if user.name == ops.ADD:
+    for sink in trace.program.sinks[value]:
+        user = trace.program.maker.get(sink)
+        is_result = user and user.name in ops.CALLS and value not in user.ins  # Of its body.
+        if user and user.name == ops.ADD:
             yield from (other for other in user.ins if other != value)
-        elif user.outs and root(trace, user.outs[0]) == root(trace, value):
-            yield from _added_to(trace, user.outs[0])
+        elif is_result or root(trace, sink) == root(trace, value):
+            yield from _added_to(trace, sink)

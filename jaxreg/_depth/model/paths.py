@@ -106,9 +106,15 @@ def ends_along(program: Program, value: Value, axis: int, count: int, run: int =
         elif node and links:
             pairs = zip(node.ins, links[0].ins, strict=True)
             waiting += ((operand, own, run) for operand, own in pairs if own is not None)
+        elif node and node.bodies and (mapped := _with_axis(program, node.ins, axis, count)):
+            waiting += ((operand, axis, run) for operand in mapped)  # A call under vmap.
         else:
             ends.add(value)
     return ends
+
+
+def _with_axis(program: Program, values: Sequence[Value], axis: int, length: int) -> list[Value]:
+    return [value for value in values if program.shape(value)[axis : axis + 1] == (length,)]
 
 
 def onwards(origin: Value, nodes: Sequence[Node]) -> list[Node]:

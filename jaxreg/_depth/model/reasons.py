@@ -148,12 +148,11 @@ class Reasons:
 
     def _grows(self, stream: Value, factor: Value) -> bool:
         """Whether the factor is a number plus a branch of the stream."""
-        added = self.program.made_by(factor, ops.ADD, ops.SUB)
-        if (
-            added is None
-            or stream not in self.trace.from_x
-            or all(map(self.program.shape, added.ins))
-        ):
+        program = self.program
+        added = program.made_by(source_of(program, factor, ops.KEEPS_NUMBERS), ops.ADD, ops.SUB)
+        if added is None or stream not in self.trace.from_x:
+            return False
+        if all(program.shape(source_of(program, v, ops.KEEPS_NUMBERS)) for v in added.ins):
             return False
         origin = root(self.trace, stream)
         return passes_gradient(self.program, origin, between(self.trace, origin, factor), factor)

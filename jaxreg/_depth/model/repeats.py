@@ -17,7 +17,7 @@ from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, ends_along, source_of
 from jaxreg._depth.model.sums import Item, Sum, Sums
 from jaxreg._depth.model.tracing import Trace
-from jaxreg._depth.model.weights import arrays_of, names_of, weights_of
+from jaxreg._depth.model.weights import arrays_of, is_noise, names_of, weights_of
 from jaxreg._jax import jaxpr as ops
 
 
@@ -61,7 +61,9 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     program, (body,) = trace.program, scan.bodies
     changing = _made_from(body, _changing_inputs(program, scan))
     looked_up = {node.outs[0] for node in body.nodes if node.name in ops.LOOKUPS} & changing
-    slices = (own for own in scan.scan.operands(body.inputs)[2] if not _is_scaled(trace, scan, own))
+    slices = (
+        own for own in scan.scan.operands(body.inputs)[2] if _holds_parameters(trace, scan, own)
+    )
     picked = {*slices, *looked_up} - trace.from_x
     parameters = {v for v in changing if source_of(program, v, [ops.RESHAPE]) in picked}
     given = {value for node in body.nodes for value in node.ins if value not in program.maker}
@@ -71,12 +73,12 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     return program.downstream(matrices, stop=scan.outs) | (_made_from(body, vectors) - shared)
 
 
-def _is_scaled(trace: Trace, scan: Node, piece: Value) -> bool:
-    """Whether that slice's stack is made from one number for each step, as `dts * matrix` is."""
+def _holds_parameters(trace: Trace, scan: Node, piece: Value) -> bool:
+    """Whether that slice changes by more than noise, or than one number such as `dt`."""
     program, length = trace.program, scan.scan.length
-    (stack,) = program.sources[piece]
-    return length > 1 and all(
-        program.size(end) <= length for end in ends_along(program, stack, 0, length)
+    ends = ends_along(program, program.sources[piece][0], 0, length)
+    return length == 1 or any(
+        program.size(end) > length and not is_noise(trace, end) for end in ends
     )
 
 
@@ -125,7 +127,7 @@ def _applied_again(
     """
     program = trace.program
     applied = {node: weights_of(trace, [node]) for node in graph.nodes if trace.is_main(node)}
-    names = names_of(program, set().union(*applied.values(), *weights.values()))
+    names = names_of(trace, set().union(*applied.values(), *weights.values()))
     users = collections.defaultdict(list)
     for node, own in applied.items():
         for value in own:
@@ -147,7 +149,7 @@ def _around_a_step(
 ) -> Iterator[Sum]:
     """The last step of `z = x + f(z)`, whose branch holds all the earlier ones."""
     steps = [item for item in weights if item in repeated and isinstance(item, Sum)]
-    names = names_of(trace.program, set().union(*weights.values())) if steps else {}
+    names = names_of(trace, set().union(*weights.values())) if steps else {}
     for outer in (item for item in weights if isinstance(item, Sum)):
         inner = (step for step in steps if step.origin == outer.origin and step.node in outer.alone)
         own = set(map(names.get, weights[outer]))
@@ -160,7 +162,7 @@ def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum
         way = between(trace, earlier.total, later.total)
         if way and not weights_of(trace, way) and not _have_own_heads(trace, earlier, later):
             first, second = (arrays_of(trace, _all_nodes(own)) for own in (earlier, later))
-            names = names_of(trace.program, first | second)
+            names = names_of(trace, first | second)
             if set(map(names.get, first)) == set(map(names.get, second)):
                 yield from (earlier, later)
 
@@ -168,7 +170,7 @@ def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum
 def _have_own_heads(trace: Trace, *sums: Sum) -> bool:
     """Whether each has other weights off its path, from which a hypernetwork makes its matrices."""
     first, second = (weights_of(trace, found.alone) for found in sums)
-    names = names_of(trace.program, first | second)
+    names = names_of(trace, first | second)
     return bool(first and second) and set(map(names.get, first)) != set(map(names.get, second))
 
 

@@ -107,6 +107,12 @@ class Trace:
         makers, draws = self.program.maker.items(), {*ops.RANDOM, ops.DROPOUT}
         return self.program.downstream(value for value, node in makers if node.name in draws)
 
+    @functools.cached_property
+    def worked(self) -> set[Value]:
+        """The results of matmuls and other real work, in whichever body that stands."""
+        makers = self.program.maker.items()
+        return {v for v, node in makers if not node.bodies and self.program.does_work(node)}
+
     def is_main(self, node: Node) -> bool:
         return not self.main.isdisjoint(node.outs)
 

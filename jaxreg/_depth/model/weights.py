@@ -1,8 +1,9 @@
 """Says which values are weights, and which of those are the same.
 
 A *weight* is an operand of real work that does not depend on `x`, where another operand does. Mere
-noise is none. Two are the same if they are computed alike from the same arrays, but for a factor or
-for the key of a draw.
+noise is none. Beside matrices that map the features, nor is an operand that mixes tokens or has an
+entry for each example, such as a graph's adjacency. Two weights are the same if they are computed
+alike from the same arrays, but for a factor or for noise.
 """
 
 from collections.abc import Hashable, Iterable
@@ -18,12 +19,26 @@ _SMALL = 2**16  # Entries. Larger arrays are not read.
 
 
 def weights_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
-    program = trace.program
-    working = (node for node in nodes if program.does_work(node) and trace.reads_x(node))
-    operands = {value for node in working for value in _worked_on(trace, node)} - trace.from_x
-    return {
-        value for value in operands if _is_array(program, value) and not _is_noise(trace, value)
-    }
+    program, weights, on_features = trace.program, set[Value](), set[Value]()
+    for node in nodes:
+        if program.does_work(node) and trace.reads_x(node):
+            operands = _worked_on(trace, node) - trace.from_x
+            own = {v for v in operands if _is_array(program, v) and not is_noise(trace, v)}
+            weights |= own
+            on_features |= own if _maps_features(trace, node) else set()
+    return on_features or weights
+
+
+def _maps_features(trace: Trace, node: Node) -> bool:
+    """All work does, but for a matmul with batch axes, or one that leaves the last axis alone."""
+    if node.name != ops.MATMUL:
+        return True
+    side = int(node.ins[0] not in trace.from_x)
+    last = len(trace.program.shape(node.ins[side])) - 1
+    is_mapped = any(None not in link.ins for link in trace.program.links(node))
+    return not is_mapped and any(
+        axes[side] == last for axes in ops.summed_axes(node.name, node.params)
+    )
 
 
 def _is_array(program: Program, value: Value) -> bool:
@@ -31,7 +46,7 @@ def _is_array(program: Program, value: Value) -> bool:
     return len(program.shape(value)) > (0 if program.is_inexact(value) else 1)
 
 
-def _is_noise(trace: Trace, value: Value) -> bool:
+def is_noise(trace: Trace, value: Value) -> bool:
     """Whether it is made from random bits, and from no array but their keys."""
     if value not in trace.from_draws:
         return False
@@ -55,8 +70,9 @@ def arrays_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
     return set(filter(trace.program.shape, operands - trace.from_x - trace.from_draws))
 
 
-def names_of(program: Program, values: set[Value]) -> dict[Value, int]:
+def names_of(trace: Trace, values: set[Value]) -> dict[Value, int]:
     """A number for each value. Those that are computed alike from the same arrays share one."""
+    program = trace.program
     numbers: dict[Hashable, int] = {}
     names: dict[Value, int] = {}
     for value in sorted(program.upstream(values)):
@@ -65,7 +81,7 @@ def names_of(program: Program, values: set[Value]) -> dict[Value, int]:
         if (unscaled := _without_factor(program, value)) in names:
             names[value] = names[unscaled]
             continue
-        if node and node.name in ops.RANDOM:  # Weights with other noise are the same weights.
+        if is_noise(trace, value):  # Weights with other noise are the same weights.
             description = "noise", program.shape(value)
         elif value in program.known:
             description = _content(program.known[value])

@@ -36,6 +36,9 @@ TIME = {
     "dt in a stack of weights": lambda x: over_time(
         lambda h, x, w: h + f(h + x, w), DT[:, None, None] * W
     )(x),
+    "masks drawn beforehand": lambda x: over_time(
+        lambda h, x, mask: h + f(h + x, W * mask), jax.random.bernoulli(KEY, 0.5, (4, 4, 4))
+    )(x),
     "a Kalman gain": lambda x: lax.scan(
         lambda c, y: ((c[0] + (y - c[0] @ W) @ c[1], W @ c[1] @ W.T), None), (x[0], W), x
     )[0][0],
@@ -415,6 +418,7 @@ def masked_shortcut_and_returned_branch(h, c):
     [
         (lambda h, c: h + jnp.fft.fft2(h).real, "such as by an FFT"),
         (lambda h, c: h * (1 + f(h)), "written as h * (1 + f(h))"),
+        (lambda h, c: h * (1 + f(h.mean(1)))[:, None], "written as h * (1 + f(h))"),
         (lambda h, c: h + jnp.tanh(h) * f(c), "does not read the shortcut"),
         (masked_shortcut_and_returned_branch, "neither side"),
     ],
@@ -528,6 +532,9 @@ STEPS = {
     "weight noise": lambda h: functools.reduce(
         lambda h, key: h + f(h, W + jax.random.normal(key, W.shape)), jax.random.split(KEY), h
     ),
+    "a graph for each step": lambda h: lax.scan(
+        lambda h, edges: (h + f(edges @ h), None), h, OTHERS
+    )[0],
     "midpoints": lambda h: functools.reduce(lambda h, _: h + f(h + f(h) / 2), range(2), h),
 }
 

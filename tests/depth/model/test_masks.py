@@ -115,6 +115,9 @@ MASKS = {
     "from a table": lambda x: (
         x + f(x) * jnp.tril(jnp.ones((3, 3)))[random.randint(KEY, (), 0, 3), 1]
     ),
+    "of the sum, behind a cond": lambda x: lax.cond(
+        x.sum() < 1e9, lambda y: jnp.where(random.bernoulli(KEY), y, x), lambda y: y, x + f(x)
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -143,6 +146,7 @@ NOT_MASKS = {
     "from a schedule": lambda x: x + f(x) * jnp.cumprod(W[0])[random.randint(KEY, (4, 1, 1), 0, 4)],
     "a time that is never zero": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 1, 9) / 9,
     "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
+    "of a modality": lambda x: x @ W + ((h := x @ W.T) + f(h)) * random.bernoulli(KEY),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }
