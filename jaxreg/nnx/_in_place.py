@@ -312,9 +312,15 @@ def _follow_attributes(nodes: object, copy: object) -> None:
         for name in before.keys() - after.keys():
             delattr(node, name)
         for name, value in after.items():
-            is_plain = isinstance(value, bool | int | float | str)
-            if is_plain and not (type(before.get(name)) is type(value) and before[name] == value):
+            old = before.get(name, node)
+            if _is_plain(value) and not (_is_plain(old) and old == value):
                 setattr(node, name, value)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str)
 
 
 def _parts(module: object) -> list[object]:

@@ -192,6 +192,11 @@ class Program:
     def downstream(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
         return _reached(values, self.sinks, stop)
 
+    def operands_behind(self, node: Node, out: Value) -> set[Value]:
+        """Those that one result of a node is computed from. For a loop, that may be few."""
+        operands = set(node.ins)
+        return operands & self.upstream([out], stop=operands)
+
     def flops(self, nodes: Iterable[Node]) -> float:
         """Of matmuls, convolutions and poolings."""
         return sum(self._measured(node)[0] for node in nodes)

@@ -6,11 +6,10 @@
 none. `levels` chooses among those that enclose one another, and `masks` finds those that the model
 drops by `choices` of its own. That makes a `Model`.
 
-Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` and
-`pieces` what it leaves of the state but for `shared_writes`, and `depth` which scans can leave out
-whole steps. That makes a `Division`. For gates on rows, `batch` finds the examples, and `resizing`
-or `retracing` runs a branch on fewer of them, unless it needs the `whole_batch`. `rewrite` runs it
-all.
+Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
+it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
+For gates on rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer
+of them, unless it needs the `whole_batch`. `rewrite` runs it all.
 """
 
 import collections
@@ -156,7 +155,7 @@ class Merged(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"The state {self.leaf.path} merges the branches of several gates, and moves only if "
+            f"The {self.leaf} merges the branches of several gates, and moves only if "
             "all of them are kept."
         )
 

@@ -9,14 +9,15 @@ split where it was put together, if the operation that did so is one of these:
 - a scan. A dropped step keeps its own slice, and hands on the carry that it was given.
 
 Each split leaves the kept layers with what they would have written alone. A piece that has several
-gates and cannot be split is *merged*. It stays unless all of them are kept.
+gates and cannot be split is *merged*. It stays unless all of them are kept. One that cannot be told
+apart from what an earlier layer wrote gets no gate, since that write must stand.
 
-A gate replaces the value of its piece, so nothing else may read that value. The exception is a
-*version*: the old state with some layers' additions or updates, which later layers go on from.
+A gate replaces the value of its piece, so nothing else may read that value, unless it is one of the
+leaf's `versions`.
 """
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ import jax.numpy as jnp
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._depth.model.versions import Versions, ingredients
 from jaxreg._jax import jaxpr as ops
 
 NO_SUMS: frozenset[Sum] = frozenset()
@@ -56,6 +58,7 @@ class Pieces:
     Attributes:
       gated: Those that have gates, by their values.
       ungated: The others.
+      shared: Those of the others that come from a branch, but hold an earlier layer's write too.
       undone: Nodes that only rearrange, each with the old value of its result. Run backwards, they
         give the `Old` of each operand.
       sliced: Results of scans, each with its old value. A step gets its slice as an `Old`.
@@ -63,12 +66,14 @@ class Pieces:
 
     gated: dict[Value, Piece] = dataclasses.field(default_factory=dict)
     ungated: dict[Value, Piece] = dataclasses.field(default_factory=dict)
+    shared: set[Value] = dataclasses.field(default_factory=set)
     undone: dict[Node, Hashable] = dataclasses.field(default_factory=dict)
     sliced: dict[Value, Hashable] = dataclasses.field(default_factory=dict)
 
     def add(self, other: "Pieces") -> None:
         self.gated.update(other.gated)
         self.ungated.update(other.ungated)
+        self.shared.update(other.shared)
         self.undone.update(other.undone)
         self.sliced.update(other.sliced)
 
@@ -86,7 +91,7 @@ class Splitter:
     sums: Sums
     together: Sequence[frozenset[Sum]]
     sources: Mapping[Value, frozenset[Sum]]
-    _versions: set[Value] = dataclasses.field(default_factory=set, init=False)
+    _versions: Versions = dataclasses.field(init=False)
 
     @property
     def program(self) -> Program:
@@ -94,10 +99,14 @@ class Splitter:
 
     def pieces(self, graph: Graph, new: Value, old: Value | None) -> Pieces:
         found, waiting = Pieces(), [self._piece(graph, new, old)]
-        self._versions = set() if old is None else versions_of(self.program, old)
+        self._versions = Versions(self.trace, [] if old is None else [old])
         while waiting:
             whole = waiting.pop()
-            pieces = self._split(whole) if self.is_mixed(whole) else []
+            is_mixed = self.is_mixed(whole)
+            pieces = self._split(whole) if is_mixed else []
+            if not is_mixed and self._holds_earlier_write(whole):
+                found.shared.add(whole.value)
+                whole = whole._replace(sums=NO_SUMS)
             if not whole.sums:
                 found.ungated[whole.value] = whole
             elif not pieces and whole.value in self.program.maker:
@@ -130,7 +139,7 @@ class Splitter:
             piece = waiting.pop()
             if piece.sums:
                 waiting += self._split(piece)
-            elif self._holds_data(piece.brings or [piece.value]):
+            elif self._versions.has_data(piece.brings or [piece.value]):
                 return True
         return False
 
@@ -151,7 +160,7 @@ class Splitter:
             pieces = [self._piece(whole.graph, term, None) for term in node.ins]
         else:
             pieces = self._moved(whole, node)
-        is_free = all(self._may_replace(piece.value) for piece in pieces if piece.sums)
+        is_free = all(self._versions.may_replace(piece.value) for piece in pieces if piece.sums)
         return pieces if is_free else []
 
     def _moved(self, whole: Piece, node: Node) -> list[Piece]:
@@ -190,9 +199,9 @@ class Splitter:
             return None
         if node.name == HAND_ON and node.ins[0] in main:
             return self._step_in_branch(whole.graph, node)
-        base = self._version_in(node)
+        base = self._versions.base_of(node)
         if base is None and node.name in ops.UPDATES and whole.old is None:
-            base = node.ins[0] if self._may_replace(node.ins[0]) else None
+            base = node.ins[0] if self._versions.may_replace(node.ins[0]) else None
         if base is None:
             return None
         brings = list(node.ins)
@@ -201,7 +210,7 @@ class Splitter:
         if handed and base in self._versions and handed.ins[0] not in main:
             base = handed.ins[0]
         # The base has gates of its own, so what is computed from it owes them nothing.
-        fresh = self._ingredients(brings, stop=[base]) - {base}
+        fresh = ingredients(self.trace, brings, stop=[base]) - {base}
         sums = NO_SUMS.union(*(self.sources.get(own, NO_SUMS) for own in fresh))
         return Piece(whole.graph, value, base, sums, brings)
 
@@ -210,21 +219,17 @@ class Splitter:
         base: Value | None = handed.ins[0]
         sums = self.sources.get(handed.ins[0], NO_SUMS)
         while base is not None and self.sources.get(base):
-            base = self._version_in(self.program.maker[base])
+            base = self._versions.base_of(self.program.maker[base])
         return Piece(graph, handed.outs[0], base, sums, ()) if sums and base is not None else None
-
-    def _version_in(self, node: Node) -> Value | None:
-        """The version that the node adds to or updates."""
-        operands = node.ins if node.name == ops.ADD else node.ins[: node.name in ops.UPDATES]
-        alike = (v for v in operands if self.program.shape(v) == self.program.shape(node.outs[0]))
-        return next((value for value in alike if value in self._versions), None)
 
     def _as_term(self, step: Piece) -> Piece | None:
         """What an addition brings, if that comes apart in its turn."""
         if not (step.brings and self.program.made_by(step.value, ops.ADD)):
             return None
         term = self._piece(step.graph, step.brings[0], None)
-        is_free = self._may_replace(term.value) and not self._reads_old(term.value)
+        is_free = self._versions.may_replace(term.value) and not self._versions.are_read_by(
+            term.value
+        )
         return term if is_free and self.is_mixed(term) and self._split(term) else None
 
     def _slices(self, whole: Piece, scan: Node) -> list[Piece]:
@@ -245,86 +250,36 @@ class Splitter:
         is_in_branch = any(self.sources[out] for out in scan.outs if out in self.trace.main)
         if is_in_branch or self._gated_before(scan, whole.value) - {first.value}:
             return []
-        versions = versions_of(self.program, given)
-        if not self._reads_old(first.value):
+        versions = Versions(self.trace, [given])
+        if not self._versions.are_read_by(first.value):
             if last in versions:  # A total that begins anew must not take up the last call's.
                 first = first._replace(old=None)
-            elif first.sums or given not in self._ingredients([last]):
+            elif first.sums or given not in ingredients(self.trace, [last]):
                 return []
-        self._versions |= versions
+        self._versions.values |= versions.values
         sums = self.sums_of(body, last) if body in self.sums.items else NO_SUMS
         return [first, Piece(body, last, given, sums)]
 
-    # What a value is made of.
-
-    def _may_replace(self, value: Value) -> bool:
-        is_own = len(self.program.users[value]) == 1
-        return value not in self.trace.main and (is_own or value in self._versions)
+    def _holds_earlier_write(self, piece: Piece) -> bool:
+        if not self.sources.get(piece.value) or piece.old is None or piece.brings is not None:
+            return False
+        own = {found.origin for found in piece.sums}
+        origins = {item.origin for item in self.sums.items[piece.graph] if isinstance(item, Sum)}
+        writes = self._versions.writes_before(piece.graph, piece.value, own, origins)
+        return any(not self.sources.get(value) for value in writes)
 
     def _gated_before(self, scan: Node, out: Value) -> set[Value]:
-        return set(filter(self.sources.get, operands_behind(self.program, scan, out)))
+        return set(filter(self.sources.get, self.program.operands_behind(scan, out)))
 
     def _repeats_old(self, piece: Piece) -> bool:
         """Whether some of its entries are made from the old state alone."""
         values = [piece.value]
         while values:
             value = values.pop()
-            is_new = self.sums_of(piece.graph, value) or self._holds_data([value])
-            if not is_new and self._reads_old(value):
+            is_new = self.sums_of(piece.graph, value) or self._versions.has_data([value])
+            if not is_new and self._versions.are_read_by(value):
                 return True
             node = self.program.maker.get(value)
             if node and node.name in _COPIES and value not in self.trace.main:
                 values += node.ins
         return False
-
-    def _reads_old(self, value: Value) -> bool:
-        return not self._versions.isdisjoint(self._ingredients([value]))
-
-    def _holds_data(self, values: Sequence[Value]) -> bool:
-        """Whether they bring something from `x`, other than the leaf that a step is handed."""
-        data = self._ingredients(values) & self.trace.from_x
-        return any(value in self.program.maker or value not in self._versions for value in data)
-
-    def _ingredients(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
-        """Where the ways back from the values end: at an input, or at what the result needs."""
-        ends, seen = set[Value](), set(values)
-        waiting = list(seen)
-        while waiting:
-            value = waiting.pop()
-            node = self.program.maker.get(value)
-            if node is None or value in stop or self.trace.is_main(node):
-                ends.add(value)
-                continue
-            waiting += set(node.ins) - seen
-            seen.update(node.ins)
-        return ends
-
-
-def operands_behind(program: Program, node: Node, out: Value) -> set[Value]:
-    """Those that one result of a node is computed from. In a loop or a call, that may be few."""
-    operands = set(node.ins)
-    return operands & program.upstream([out], stop=operands)
-
-
-def versions_of(program: Program, old: Value) -> set[Value]:
-    """`old`, its moves and slices, and what additions, updates and a scan's steps make of those."""
-    found, waiting = {old}, [old]
-    while waiting:
-        value = waiting.pop()
-        later = {own for user in program.users[value] for own in _goes_on_as(program, user, value)}
-        waiting += later - found
-        found |= later
-    return found
-
-
-def _goes_on_as(program: Program, node: Node, value: Value) -> Sequence[Value]:
-    place = node.ins.index(value)
-    if node.name == ops.SCAN:
-        is_carry = 0 <= place - node.scan.shared < node.scan.carried
-        after = [node.outs[place - node.scan.shared]] if is_carry else []
-        return [node.bodies[0].inputs[place], *after]
-    if node.name == ops.ADD:
-        return node.outs if program.shape(value) == program.shape(node.outs[0]) else []
-    if node.name in ops.UPDATES or node.name in ops.PICKS:
-        return [] if place else node.outs
-    return [out for out in node.outs if program.holder(out) == value]

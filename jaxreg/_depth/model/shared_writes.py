@@ -6,22 +6,21 @@ what an earlier layer wrote, so such a write counts as shared, and is always mad
 """
 
 import collections
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.leaves import Leaves
-from jaxreg._depth.model.paths import onwards
-from jaxreg._depth.model.pieces import versions_of
+from jaxreg._depth.model.paths import onwards, root
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
-from jaxreg._jax import jaxpr as ops
+from jaxreg._depth.model.versions import Versions
 
 
 def without_others_writes(trace: Trace, sums: Sums, owner: Mapping[Node, Sum]) -> dict[Node, Sum]:
     """`owner`, without the nodes that may be an earlier layer's write. `sums` are all there are."""
     others: set[Node] = set()
     olds = [leaf.old for leaf in trace.leaves if leaf.old is not None]
-    versions = {value for old in olds for value in versions_of(trace.program, old)}
+    versions = Versions(trace, olds)
     for graph, items in sums.items.items() if trace.leaves else ():
         own = [item for item in items if isinstance(item, Sum)]
         others |= _others_writes(trace.program, graph, own, owner, versions)
@@ -33,7 +32,7 @@ def _others_writes(
     graph: Graph,
     sums: Iterable[Sum],
     owner: Mapping[Node, Sum],
-    versions: Collection[Value],
+    versions: Versions,
 ) -> set[Node]:
     """Such a node owes nothing to its owner's work on its origin.
 
@@ -69,14 +68,12 @@ def _before_work(program: Program, found: Sum) -> set[Value]:
     return {found.origin, *(value for node in onwards(found.origin, light) for value in node.outs)}
 
 
-def _is_updated_again(program: Program, node: Node, versions: Collection[Value]) -> bool:
-    def updates(node: Node) -> bool:
-        return (node.name == ops.ADD or node.name in ops.UPDATES) and node.outs[0] in versions
-
-    if not updates(node):
+def _is_updated_again(program: Program, node: Node, versions: Versions) -> bool:
+    if versions.base_of(node) is None:
         return False
     handed = (user.outs[0] for user in program.users[node.outs[0]] if user.name == HAND_ON)
-    return any(updates(user) for value in (*node.outs, *handed) for user in program.users[value])
+    users = (user for value in (*node.outs, *handed) for user in program.users[value])
+    return any(versions.base_of(user) is not None for user in users)
 
 
 def written_when_dropped(
@@ -85,9 +82,9 @@ def written_when_dropped(
     """The leaves that take a shared value from inside a `gated` branch."""
     program, sources = trace.program, leaves.sources
     totals = {found.total for found, _ in sums.in_order(trace.graph)}
-    work = (node for found in gated for node in found.path if program.does_work(node))
-    shared = {value for node in work for value in node.outs if not sources.get(value)}
+    inside = ((found, value) for found in gated for node in found.path for value in node.outs)
+    shared = {v for found, v in inside if not sources.get(v) and root(trace, v) != found.origin}
     stop = totals.union(filter(sources.get, sources))
-    reached = program.downstream(shared, stop) - stop
+    reached = (program.downstream(shared, stop) - stop) | leaves.pieces.shared
     moving = {leaves.leaf_of[value] for value in reached if value in leaves.leaf_of}
     return [leaf for leaf in trace.leaves if leaf.new in reached or leaf in moving]

@@ -322,12 +322,10 @@ class Residuals(Sequence[FoundResidual]):
         shared = written_when_dropped(
             division.trace, division.model.sums, plan.leaves, set(plan.gates)
         )
-        note = (
-            "The state {} holds a value that others need too, so a dropped branch still writes it."
-        )
+        note = "The {} holds a value that others need too, so a dropped branch still writes it."
         return [
             *dict.fromkeys(map(str, division.merged)),
-            *(note.format(leaf.path) for leaf in shared),
+            *(note.format(leaf) for leaf in shared),
         ]
 
     def _fixed_depth(self, plan: Plan) -> list[str]:

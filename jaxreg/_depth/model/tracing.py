@@ -34,6 +34,9 @@ class Leaf:
     new: Value
     old: Value | None
 
+    def __str__(self) -> str:
+        return f"state {self.path}".strip()
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:

@@ -17,6 +17,7 @@ import numpy as np
 from jaxreg._depth.model.batch import Batch
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.paths import ends_along
 from jaxreg._depth.model.retracing import Twin, own_code
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import identity
@@ -69,15 +70,14 @@ def spreads_indices(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> Node 
     given = (v for node in nodes for v in node.ins if v in program.known or v in inputs)
     made = {v for v in given if program.shape(v) and program.has_dtype(v, np.integer)}
     for node in nodes:
-        data = filter(program.is_inexact, trace.from_x.intersection(node.ins) - made)
-        if made.isdisjoint(node.ins) or any(True for _ in data):
+        others = trace.from_x.intersection(node.ins) - made
+        if made.isdisjoint(node.ins) or any(map(program.is_inexact, others)):
             continue
         made.update(node.outs)
         other = twin.counterpart(node)
         for value, own in zip(node.outs, other.outs if other else (), strict=False):
-            shapes = program.shape(value), twin.trace.program.shape(own)
-            changed = sum(one != other for one, other in zip(*shapes, strict=False))
-            if changed > bool(batch.wanted(value)):
+            changed = _changed_axes(program.shape(value), twin.trace.program.shape(own))
+            if len(changed) > bool(batch.wanted(value)):
                 return node
     return None
 
@@ -105,7 +105,27 @@ def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows
             lengths = zip(program.shape(node.ins[0]), program.shape(node.outs[0]), strict=False)
             if any(0 < after * rows == before * batch.rows for before, after in lengths):
                 return True
+    return _shares_row_values(trace, batch, unit, twin)
+
+
+def _shares_row_values(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> bool:
+    """Whether the twin would make anew what the rest of the model has for each example.
+
+    A time for each row is such. Row numbers are not, since the twin needs its own.
+    """
+    program, other = trace.program, twin.trace.program
+    remade = set(own_code(trace, unit)[0]).difference(unit.nodes)
+    for value in {v for node in unit.nodes for v in node.ins if program.maker.get(v) in remade}:
+        if value in twin.values and not program.has_dtype(value, np.signedinteger):
+            axes = _changed_axes(program.shape(value), other.shape(twin.values[value]))
+            runs = ((axis, program.shape(value)[axis] // batch.rows or 1) for axis in axes)
+            if any(ends_along(program, value, axis, batch.rows, run) for axis, run in runs):
+                return True
     return False
+
+
+def _changed_axes(shape: ops.Shape, other: ops.Shape) -> list[int]:
+    return [axis for axis, (one, two) in enumerate(zip(shape, other, strict=False)) if one != two]
 
 
 def _cuts_to_size(trace: Trace, other_program: Program, node: Node, other: Node, rows: int) -> bool:
@@ -113,8 +133,7 @@ def _cuts_to_size(trace: Trace, other_program: Program, node: Node, other: Node,
     program = trace.program
 
     def changed(one: Value, two: Value) -> list[int]:
-        lengths = zip(program.shape(one), other_program.shape(two), strict=False)
-        return [axis for axis, (before, after) in enumerate(lengths) if before != after]
+        return _changed_axes(program.shape(one), other_program.shape(two))
 
     for one, two in zip(node.ins, other.ins, strict=False):  # NumPy may have cut it already.
         if one in program.known and any(_varies(program, one, a) for a in changed(one, two)):

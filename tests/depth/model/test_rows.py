@@ -395,6 +395,15 @@ def test_a_branch_that_mixes_reads_its_own_rows_of_a_shared_draw(draw):
     )
 
 
+def test_a_branch_that_mixes_does_not_make_anew_a_time_that_it_shares():
+    def model(x, gate=1.0):
+        time = jnp.linspace(0, 1, len(x))[:, None, None]
+        h = x + time
+        return h + gate * f(h - h.mean(0)) * time
+
+    assert_close(subset(model, X), model(X, factors(HALF, 0.5)))
+
+
 def test_a_branch_that_the_table_calls_masked_is_masked():
     def branch(x):
         scale, shift = jnp.split(jnp.asarray(TABLE[:4])[: len(x)] @ jnp.hstack([W, -W]), 2, -1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxreg.linen
 from jaxreg.analysis import find_residuals
@@ -597,8 +598,7 @@ def test_a_later_layer_that_reads_a_leaf_does_not_undo_an_earlier_write(has_stem
     gates = [False] if has_stem else [True, False]
     new = gated(model, X, state=jnp.ones(2), gates=gates)[1]
     assert_close(new, jnp.array([f(X, WEIGHTS[0]).mean(), 1]))
-    table = str(find_residuals(model, X, state=jnp.ones(2)))
-    assert ("a dropped branch still writes it" in table) != has_stem
+    assert "a dropped branch still writes it" in str(find_residuals(model, X, state=jnp.ones(2)))
 
 
 def test_all_devices_return_and_obey_the_gates_of_the_first():
@@ -634,3 +634,37 @@ def test_a_count_moves_on_if_it_also_serves_a_layer_with_no_gate():
 
     options = {"gates": [False], "where": lambda found: found.index == 1}
     assert_close(gated(model, X, state=(jnp.zeros(2), 2.0), **options)[1], (np.array([0.5, 0]), 3))
+
+
+WRITES = {
+    "named": lambda cache, i, keys: checkpoint_name(cache.at[i].set(keys), "cache"),
+    "flat": lambda cache, i, keys: (
+        cache.reshape(-1, 4).at[4 * i + np.arange(4)].set(keys).reshape(X.shape)
+    ),
+    "where": lambda cache, i, keys: jnp.where((np.arange(4) == i)[:, None, None], keys, cache),
+    "cond": lambda cache, i, keys: lax.cond(
+        W[0, 0] < 9, lambda: cache.at[i].set(keys), lambda: cache
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_dropping_the_last_layer_leaves_the_others_writes_to_one_cache(name, reads_first):
+    def model(h, state):
+        for i, w in enumerate(WEIGHTS):
+            new = WRITES[name](state, i, h @ w)
+            h, state = h + f(h * (state if reads_first else new)[i], w.T), new
+        return h, state
+
+    cache = gated(model, W, state=jnp.ones_like(X), gates=[True, True, False], scaling="none")[1]
+    assert_close(cache[:2], model(W, jnp.ones_like(X))[1][:2])
+    assert "a dropped branch still writes it" in str(find_residuals(model, W, state=X))
+
+
+def test_a_memory_that_is_reset_by_x_still_stays_with_its_branch():
+    def model(x, state):
+        y = f(x[0])
+        return x[0] + y, 0.5 * (state * x[1]) + y
+
+    assert_close(gated(model, (X, X > 0), state=X, gates=[False])[1], X)

@@ -1,0 +1,129 @@
+"""Decides which leaves stay only for the sake of others, as the count behind a running mean does.
+
+Such a leaf reaches nothing but leaves that are computed from activations. It may stay only when all
+that it serves stays, so it is taken apart until each piece serves one gate. A piece that serves
+several, or anything with no gate, is needed whenever one of those moves. So it moves on.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+
+from jaxreg._depth.model.graph import Graph, Value
+from jaxreg._depth.model.pieces import (
+    NO_SUMS,
+    Piece,
+    Pieces,
+    Splitter,
+)
+from jaxreg._depth.model.sums import Sum, Sums
+from jaxreg._depth.model.tracing import Leaf, Trace
+from jaxreg._jax import jaxpr as ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Service:
+    """Says what a leaf serves, among the `pieces` of the leaves that are `staying`."""
+
+    trace: Trace
+    sums: Sums
+    staying: Collection[Value]
+    pieces: Pieces
+
+    def only_serves(self, leaf: Leaf) -> bool:
+        """The result may read it by way of a running mean, but of no mere record."""
+        if leaf.new in self.staying or leaf.old is None:
+            return False
+        reached = self._reached([leaf.old])
+        others = self.trace.main.intersection(self.trace.graph.outputs)
+        others |= {own.new for own in self.trace.leaves if own is not leaf}.difference(self.staying)
+        return not reached.isdisjoint(self.staying) and reached.isdisjoint(others)
+
+    def split(self, leaf: Leaf, like: Splitter, gate_of: Mapping[Sum, Hashable]) -> Pieces:
+        """The pieces of a leaf that only serves. Those that serve several gates get none."""
+        splitter = _ServingSplitter(
+            like.trace, like.sums, like.together, like.sources, self, leaf, gate_of
+        )
+        own = splitter.pieces(self.trace.graph, leaf.new, leaf.old)
+        if leaf.new not in own.gated and self._is_also_read_whole(leaf, own):
+            return Pieces()
+        gated = {value: piece for value, piece in own.gated.items() if not splitter.is_mixed(piece)}
+        return dataclasses.replace(own, gated=gated)
+
+    def _is_also_read_whole(self, leaf: Leaf, own: Pieces) -> bool:
+        """Whether it serves past its `own` pieces, as when all layers read the first count."""
+        assert leaf.old is not None
+        program, pieces = self.trace.program, own.gated.values()
+        stop = {v for piece in pieces for v in program.upstream([piece.value], piece.graph.inputs)}
+        stop |= {piece.old for piece in pieces if isinstance(piece.old, Value)}
+        reached = program.downstream([leaf.old], stop=(stop | self._running) - {leaf.old})
+        return not self._by_value.keys().isdisjoint(self._with_copies(reached))
+
+    def served(self, leaf: Leaf, graph: Graph, value: Value) -> list[Piece]:
+        """The pieces within a graph that read what `value` is made from, or else the old leaf."""
+        assert leaf.old is not None
+        whole = self._reached([leaf.old])
+        behind = self.trace.program.upstream([value], stop=graph.inputs) & whole - {leaf.old}
+        inside = {found for item in self.sums.items[graph] for found in self.sums.within(item)}
+        for reached in (self._reached(behind), whole):
+            pieces = (self._by_value[own] for own in reached if own in self._by_value)
+            if served := [piece for piece in pieces if piece.sums <= inside]:
+                return served
+        return []
+
+    def _reached(self, values: Iterable[Value]) -> set[Value]:
+        """What is computed from the values, as far as the first running leaves."""
+        return self._with_copies(self.trace.program.downstream(values, stop=self._running))
+
+    def _with_copies(self, reached: set[Value]) -> set[Value]:
+        return reached.union(*(own for own in self._stored if not own.isdisjoint(reached)))
+
+    @functools.cached_property
+    def _by_value(self) -> Mapping[Value, Piece]:
+        """The pieces with gates, and those from `x` that always move."""
+        ungated = self.pieces.ungated.items()
+        return {v: piece for v, piece in ungated if v in self.trace.from_x} | self.pieces.gated
+
+    @functools.cached_property
+    def _stored(self) -> list[set[Value]]:
+        return [set(_copies(self.trace, leaf)) for leaf in self.staying]
+
+    @functools.cached_property
+    def _running(self) -> set[Value]:
+        """The copies of the leaves that carry earlier calls forward, as a running mean does.
+
+        Such a leaf reads its own old value, or reads `x` only by way of those that do, as a
+        debiased mean does. Any other only records what the branch computes anyway.
+        """
+        trace = self.trace
+        own = [leaf for leaf in trace.leaves if leaf.old is not None and leaf.new in self.staying]
+        updated = (leaf.new for leaf in own if trace.reads_old(leaf))
+        running = {copy for new in updated for copy in _copies(trace, new)}
+        derived = {leaf.new for leaf in own} - trace.program.downstream(trace.x, stop=running)
+        return running.union(*(_copies(trace, new) for new in derived))
+
+
+@dataclasses.dataclass
+class _ServingSplitter(Splitter):
+    """Takes apart a leaf that serves others, until all that a piece serves stays when it does."""
+
+    service: Service
+    leaf: Leaf
+    gate_of: Mapping[Sum, Hashable]
+
+    def sums_of(self, graph: Graph, value: Value) -> frozenset[Sum]:
+        return NO_SUMS.union(*(own.sums for own in self.service.served(self.leaf, graph, value)))
+
+    def is_mixed(self, whole: Piece) -> bool:
+        served = self.service.served(self.leaf, whole.graph, whole.value)
+        gates = {frozenset(map(self.gate_of.get, own.sums)) for own in served}
+        return len(gates) > 1 or any(own.graph is not whole.graph for own in served)
+
+
+def _copies(trace: Trace, value: Value) -> Iterator[Value]:
+    """The value, and those from which it is only handed on, out of a scan too."""
+    program = trace.program
+    while program.holder(value) is not None or program.made_by(value, ops.SCAN):
+        yield value
+        (value,) = program.sources[value]
+    yield value
