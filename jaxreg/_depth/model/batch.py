@@ -106,7 +106,7 @@ class Batch:
             return layout
         if node := program.made_by(value, HAND_ON, *ops.RELABELS, *ops.CASTS):
             return self._inherited(node.ins[node.outs.index(value)], depth)
-        node = program.made_by(value, *ops.ELEMENTWISE)
+        node = program.made_by(value, *ops.ELEMENTWISE, *ops.UPDATES)
         alike = (v for v in (node.ins if node else ()) if program.shape(v) == program.shape(value))
         return next(filter(None, (self._inherited(v, depth - 1) for v in alike)), None)
 
@@ -177,6 +177,11 @@ class Batch:
                     later = self.layout(user.outs[0])
                 axis = self._counted(user, later) if later else None
                 found.add(want if axis is None else Layout(axis, 1))
+            elif (
+                user.name == ops.CONCATENATE
+                and (axis := self._beside_row_numbers(user)) is not None
+            ):
+                found.add(Layout(axis, 1))
             elif len(user.outs) == 1 and (later := self.wanted(user.outs[0], depth - 1)):
                 links = [link for link in self.program.links(user) if link.outs[0] == later.axis]
                 axis = links[0].ins[place] if links else None
@@ -184,6 +189,15 @@ class Batch:
                     axis = self._counted(user, later)
                 found.add(None if axis is None else Layout(axis, later.run))
         return found.pop() if len(found) == 1 else None
+
+    def _beside_row_numbers(self, joined: Node) -> int | None:
+        """The axis of the examples in the indices of `cache.at[arange(batch), i].set(h)`."""
+        (index,), program = joined.outs, self.program
+        scatters = (user for user in program.users[index] if user.name in ops.SCATTERS)
+        if not any(user.ins[1] == index and user.outs[0] in self.strides for user in scatters):
+            return None
+        columns = range(program.shape(index)[-1])
+        return next((a for column in columns for a in self.counting_axes(index, column)), None)
 
     def _counted(self, gather: Node, later: Layout) -> int | None:
         """The axis of `memory[arange(batch), i]` from which the examples in `later` are picked."""

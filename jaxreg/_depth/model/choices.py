@@ -39,6 +39,7 @@ class Choices:
         self._trace, self._batch_axis = trace, batch_axis
         program = self._program = trace.program
         self._bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
+        self._is_batched = any(len(program.shape(value)) > 1 for value in trace.x)
         self.drawn: set[Value] = set(self._bits)
         self.values: set[Value] = set()
         self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
@@ -134,7 +135,9 @@ class Choices:
                 may_drop = low != high
             shape = self._program.shape(node.outs[0])
             is_whole = axes <= self._axes_of_examples(node)
-            if may_drop and is_whole and math.prod(shape[a] for a in axes) < math.prod(shape):
+            # If `x` is one vector, a mask with as many entries is dropout.
+            is_larger = self._is_batched or math.prod(shape[a] for a in axes) < math.prod(shape)
+            if may_drop and is_whole and is_larger:
                 return True
         return False
 

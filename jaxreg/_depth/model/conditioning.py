@@ -6,9 +6,6 @@ caller must choose. Two forms raise the doubt: the origin reaches the branch onl
 other work, or it is added three times in a row with nothing but plain work in between.
 """
 
-import collections
-import itertools
-
 from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.paths import between, root
 from jaxreg._depth.model.sums import Sum, Sums
@@ -20,31 +17,35 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
     doubtful: set[Sum] = set()
     for items in sums.items.values():
         layers = {item.node if isinstance(item, Sum) else item for item in items}
-        by_origin = collections.defaultdict(list)
         for found in (item for item in items if isinstance(item, Sum)):
-            by_origin[found.origin].append(found)
-            doubtful |= {found} if found.is_only_added else set()
-        for same in by_origin.values():
-            for earlier, later in itertools.pairwise(same):
-                if _feeds(trace, earlier.total, later, layers) and _follows_one(
-                    trace, earlier, layers
-                ):
-                    doubtful |= {earlier, later}
+            if found.is_only_added or _is_one_of_three(trace, found, layers):
+                doubtful.add(found)
     return doubtful
 
 
-def _follows_one(trace: Trace, found: Sum, layers: set[Node]) -> bool:
-    """Whether its branch begins with an addition of its origin to something else from `x`."""
-    return any(
-        node.name == ops.ADD
-        and trace.from_x.issuperset(node.ins)
-        and [root(trace, value) for value in node.ins].count(found.origin) == 1
-        and _feeds(trace, node.outs[0], found, layers)
-        for node in found.path
-    )
+def _is_one_of_three(trace: Trace, found: Sum, layers: set[Node]) -> bool:
+    additions = _additions(trace, found.origin)
+
+    def feeds(earlier: Node, later: Node) -> bool:
+        way = between(trace, earlier.outs[0], additions[later])
+        return layers.isdisjoint(way) and any(map(trace.program.does_work, way))
+
+    if len(additions) < 3 or found.node not in additions:
+        return False
+    before = [node for node in additions if feeds(node, found.node)]
+    has_after = any(feeds(found.node, node) for node in additions)
+    return any(has_after or any(feeds(first, node) for first in additions) for node in before)
 
 
-def _feeds(trace: Trace, value: Value, found: Sum, layers: set[Node]) -> bool:
-    """Whether the value leads to its branch by real work, and through no layer."""
-    way = between(trace, value, found.branch)
-    return layers.isdisjoint(way) and any(map(trace.program.does_work, way))
+def _additions(trace: Trace, origin: Value) -> dict[Node, Value]:
+    """The nodes that add the origin to something else from `x`, each with that other term."""
+    additions, holders = {}, [origin]
+    while holders:
+        value = holders.pop()
+        for user in filter(trace.is_main, trace.program.users[value]):
+            others = [own for own in user.ins if own != value and own in trace.from_x]
+            if user.name == ops.ADD and others:
+                additions[user] = others[0]
+            elif root(trace, user.outs[0]) == origin:
+                holders.append(user.outs[0])
+    return additions

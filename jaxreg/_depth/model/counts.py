@@ -46,9 +46,11 @@ class Service:
         )
         own = splitter.pieces(self.trace.graph, leaf.new, leaf.old)
         if leaf.new not in own.gated and self._is_also_read_whole(leaf, own):
-            return Pieces()
+            return Pieces(shared={leaf.new})
         gated = {value: piece for value, piece in own.gated.items() if not splitter.is_mixed(piece)}
-        return dataclasses.replace(own, gated=gated)
+        has_steps = any(piece.brings is not None for piece in own.ungated.values())
+        all_stays = bool(gated) and gated == own.gated and not has_steps
+        return dataclasses.replace(own, gated=gated, shared=set() if all_stays else {leaf.new})
 
     def _is_also_read_whole(self, leaf: Leaf, own: Pieces) -> bool:
         """Whether it serves past its `own` pieces, as when all layers read the first count."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxreg._depth.model.choices import BatchAxis, Choices
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.paths import root
+from jaxreg._depth.model.paths import between, root
 from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -50,7 +50,11 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
 def _mask_in_branch(trace: Trace, found: Sum, choices: Choices) -> Node | None:
     if found.node.name in ops.SCATTERS and choices.picks_examples(found.node):
         return found.node
-    return _masks_along(trace, found.path, [found.origin], choices).get(found.branch)
+    # A mask that the shortcut has too, as on a condition that is dropped, drops no branch.
+    held = {node.outs[0] for node in between(trace, found.origin, found.shortcut)}
+    starts = {value for value in held if root(trace, value) == found.origin} | {found.origin}
+    nodes = [node for node in found.path if starts.isdisjoint(node.outs)]
+    return _masks_along(trace, nodes, starts, choices).get(found.branch)
 
 
 def _masks_along(

@@ -232,9 +232,18 @@ class Division:
     def stray_state(self, unit: Unit) -> Node | None:
         """Where it makes state in which the entries of a dropped example could not be told."""
         for value, write in self.plan.leaves.pieces.gated.items():
-            if not write.sums.isdisjoint(unit.sums) and self._has_stray_rows(value):
+            is_own = not write.sums.isdisjoint(unit.sums)
+            if is_own and (self._has_stray_rows(value) or self._may_count_rows(value, unit)):
                 return self.trace.program.maker[value]
         return None
+
+    def _may_count_rows(self, value: Value, unit: Unit) -> bool:
+        """Whether it has no layout, but may be a count for each example of state that has one."""
+        batch = self.batch
+        if value in self.trace.from_x or batch.by_example(value) or batch.rows == 1:
+            return False
+        has_room = batch.rows in self.trace.program.shape(value)
+        return has_room and any(map(batch.by_example, unit.writes))
 
     def _has_stray_rows(self, value: Value) -> bool:
         """Where the graph leaves a doubt, a leaf is a total if its shape ignores the batch size."""

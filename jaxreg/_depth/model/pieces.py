@@ -58,7 +58,7 @@ class Pieces:
     Attributes:
       gated: Those that have gates, by their values.
       ungated: The others.
-      shared: Those of the others that come from a branch, but hold an earlier layer's write too.
+      shared: The values that would stay with a gate, if other layers did not need them to move.
       undone: Nodes that only rearrange, each with the old value of its result. Run backwards, they
         give the `Old` of each operand.
       sliced: Results of scans, each with its old value. A step gets its slice as an `Old`.
@@ -165,6 +165,8 @@ class Splitter:
 
     def _moved(self, whole: Piece, node: Node) -> list[Piece]:
         program, operand = self.program, self.program.holder(whole.value)
+        if node.name == ops.STOP_GRADIENT:
+            return [self._piece(whole.graph, node.ins[0], whole.old)]
         if operand is None or len(node.ins) > 1:
             return []
         if node.name == HAND_ON or node.name in ops.RELABELS:
@@ -179,7 +181,10 @@ class Splitter:
     def _joined(self, whole: Piece, node: Node) -> list[Piece]:
         """A queue is joined too, but its old entries move to other places, so it is not split."""
         pieces = [self._in_place_of(whole, whole.graph, value) for value in node.ins]
-        return [] if any(map(self._repeats_old, pieces)) else pieces
+        are_alike = len(set(map(self.program.shape, node.ins))) == 1
+        # Among equal pieces, each layer may keep a queue of its own.
+        is_queue = any(self._repeats_old(piece, in_part=not are_alike) for piece in pieces)
+        return [] if is_queue else pieces
 
     def _in_place_of(self, whole: Piece, graph: Graph, value: Value) -> Piece:
         return self._piece(graph, value, None if whole.old is None else Old(value))
@@ -189,9 +194,16 @@ class Splitter:
         steps, value = [], whole.value
         while (step := self._step(whole, value)) is not None:
             assert isinstance(step.old, Value)
+            if self._may_be_any_layers(step):
+                return []
             steps.append(self._as_term(step) or step)
             value = step.old
         return [*steps, self._piece(whole.graph, value, whole.old)] if steps else []
+
+    def _may_be_any_layers(self, step: Piece) -> bool:
+        """Whether it is an update with nothing from `x`, such as a shift before the real write."""
+        is_update = self.program.made_by(step.value, *ops.UPDATES) is not None
+        return is_update and not (step.sums or self._versions.has_data(step.brings or ()))
 
     def _step(self, whole: Piece, value: Value) -> Piece | None:
         node, main = self.program.maker.get(value), self.trace.main
@@ -271,8 +283,8 @@ class Splitter:
     def _gated_before(self, scan: Node, out: Value) -> set[Value]:
         return set(filter(self.sources.get, self.program.operands_behind(scan, out)))
 
-    def _repeats_old(self, piece: Piece) -> bool:
-        """Whether some of its entries are made from the old state alone."""
+    def _repeats_old(self, piece: Piece, in_part: bool) -> bool:
+        """Whether its entries are made from the old state alone."""
         values = [piece.value]
         while values:
             value = values.pop()
@@ -280,6 +292,6 @@ class Splitter:
             if not is_new and self._versions.are_read_by(value):
                 return True
             node = self.program.maker.get(value)
-            if node and node.name in _COPIES and value not in self.trace.main:
+            if in_part and node and node.name in _COPIES and value not in self.trace.main:
                 values += node.ins
         return False

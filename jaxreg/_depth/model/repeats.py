@@ -36,20 +36,15 @@ def _is_time(trace: Trace, scan: Node) -> bool:
 
 
 def _reads_slices_of_x(trace: Trace, scan: Node) -> bool:
-    (body,) = scan.bodies
-    _, _, slices = scan.scan.operands(body.inputs)
-    inputs = _changing_inputs(trace.program, scan)
-    changing = _made_from(body, inputs)
-    counts = {value for value in inputs - trace.from_x if not trace.program.is_inexact(value)}
-    counters = (changing - trace.from_x) | _made_from(body, counts)  # As is `length - 1 - t`.
-    picked = [
-        node.ins[0]
-        for node in body.nodes
-        if node.name in ops.LOOKUPS
-        and node.ins[0] not in changing
-        and not counters.isdisjoint(node.ins)
-    ]
-    return not trace.from_x.isdisjoint([*slices, *picked])
+    """Whether it scans a part of `x`, or looks one up by a counter, in whichever inner body."""
+    program, (body,) = trace.program, scan.bodies
+    inputs = _changing_inputs(program, scan)
+    changing = program.downstream(inputs, stop=body.outputs)
+    counts = {value for value in inputs - trace.from_x if not program.is_inexact(value)}
+    counters = (changing - trace.from_x) | program.downstream(counts, stop=body.outputs)
+    lookups = (user for own in counters for user in program.users[own] if user.name in ops.LOOKUPS)
+    picked = {node.ins[0] for node in lookups} - changing
+    return not trace.from_x.isdisjoint([*scan.scan.operands(body.inputs)[2], *picked])
 
 
 def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:

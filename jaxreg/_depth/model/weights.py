@@ -90,6 +90,9 @@ def names_of(trace: Trace, values: set[Value]) -> dict[Value, int]:
             description = node.name, repr(node.params), operands, node.outs.index(value)
         elif node and node.name in ops.CALLS and not node.has_effects:  # Such as a softplus.
             description = node.name, tuple(map(names.get, sources)), node.outs.index(value)
+        elif node and node.bodies and not node.has_effects:  # A loop, such as in `expm`.
+            code = tuple(map(str, ops.programs(node.eqn)))
+            description = code, tuple(map(names.get, node.ins)), node.outs.index(value)
         elif node is None and len(sources) == 1 and sources[0] in names:  # An input of a body.
             description = "handed", names[sources[0]]
         names[value] = numbers.setdefault(description, len(numbers))

@@ -116,12 +116,16 @@ def _shares_row_values(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> bo
     program, other = trace.program, twin.trace.program
     remade = set(own_code(trace, unit)[0]).difference(unit.nodes)
     for value in {v for node in unit.nodes for v in node.ins if program.maker.get(v) in remade}:
-        if value in twin.values and not program.has_dtype(value, np.signedinteger):
+        if value in twin.values and not _are_row_numbers(program, value):
             axes = _changed_axes(program.shape(value), other.shape(twin.values[value]))
             runs = ((axis, program.shape(value)[axis] // batch.rows or 1) for axis in axes)
             if any(ends_along(program, value, axis, batch.rows, run) for axis, run in runs):
                 return True
     return False
+
+
+def _are_row_numbers(program: Program, value: Value) -> bool:
+    return program.has_dtype(value, np.integer) and _counts(program, value)
 
 
 def _changed_axes(shape: ops.Shape, other: ops.Shape) -> list[int]:
@@ -146,7 +150,8 @@ def _cuts_to_size(trace: Trace, other_program: Program, node: Node, other: Node,
         return math.prod(source) > 1 and any(program.shape(out)[axis] % rows for axis in axes)
     if node.name == ops.TILE:
         return any(source[axis] > 1 for axis in axes)
-    return node.name in ops.PICKS and bool(axes)
+    # A reshape to `(batch, -1)` deals the entries out among however many rows there are.
+    return (node.name in ops.PICKS or node.name == ops.RESHAPE) and bool(axes)
 
 
 def _varies(program: Program, constant: Value, axis: int) -> bool:

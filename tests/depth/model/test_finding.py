@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 
 import jax
@@ -39,6 +40,9 @@ TIME = {
     "masks drawn beforehand": lambda x: over_time(
         lambda h, x, mask: h + f(h + x, W * mask), jax.random.bernoulli(KEY, 0.5, (4, 4, 4))
     )(x),
+    "substeps": lambda x: lax.fori_loop(
+        0, 4, lambda i, h: lax.fori_loop(0, 2, lambda _, h: h + f(h) * x[:, i], h), x[:, 0]
+    ),
     "a Kalman gain": lambda x: lax.scan(
         lambda c, y: ((c[0] + (y - c[0] @ W) @ c[1], W @ c[1] @ W.T), None), (x[0], W), x
     )[0][0],
@@ -535,6 +539,9 @@ STEPS = {
     "a graph for each step": lambda h: lax.scan(
         lambda h, edges: (h + f(edges @ h), None), h, OTHERS
     )[0],
+    "weights from a loop": lambda h: functools.reduce(
+        lambda h, _: h + f(h, lax.fori_loop(0, 2, lambda _, w: newton_schulz(w), W)), range(2), h
+    ),
     "midpoints": lambda h: functools.reduce(lambda h, _: h + f(h + f(h) / 2), range(2), h),
 }
 
@@ -614,6 +621,14 @@ def test_a_second_stream_that_is_not_returned_costs_no_gate(depth):
 def test_a_condition_that_is_added_to_the_raw_input_is_in_doubt_too():
     def model(x):
         return functools.reduce(lambda h, w: f(h + x[1], w), OTHERS, x[0])
+
+    with pytest.raises(ValueError, match="residual on c, or two layers"):
+        gated(model, (X, -X))
+
+
+def test_a_condition_is_in_doubt_though_the_hidden_values_are_returned():
+    def model(x):
+        return list(itertools.accumulate(OTHERS, lambda h, w: jnp.tanh(h @ w + x[1]), initial=x[0]))
 
     with pytest.raises(ValueError, match="residual on c, or two layers"):
         gated(model, (X, -X))

@@ -118,6 +118,7 @@ MASKS = {
     "of the sum, behind a cond": lambda x: lax.cond(
         x.sum() < 1e9, lambda y: jnp.where(random.bernoulli(KEY), y, x), lambda y: y, x + f(x)
     ),
+    "on a router's weight": lambda x: x + drop_path(jnp.tanh(x[:, :1, :1])) * f(x),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -147,6 +148,7 @@ NOT_MASKS = {
     "a time that is never zero": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 1, 9) / 9,
     "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
     "of a modality": lambda x: x @ W + ((h := x @ W.T) + f(h)) * random.bernoulli(KEY),
+    "before the block": lambda x: (h := drop_path(x)) + f(h),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }

@@ -168,6 +168,9 @@ MASKED = {
     "rows that NumPy cut, for a map": lambda h, w: lax.map(
         lambda own: f(own[0], w) * own[1], (h, np.arange(20, dtype=np.float32)[: len(h)])
     ),
+    "a closure that is split by the batch": lambda h, w: (
+        f(h - h.mean(0), w) * f(jnp.asarray(X)).reshape(len(h), -1, 2).mean(1)[:, None, :1]
+    ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
 }
 
@@ -395,9 +398,10 @@ def test_a_branch_that_mixes_reads_its_own_rows_of_a_shared_draw(draw):
     )
 
 
-def test_a_branch_that_mixes_does_not_make_anew_a_time_that_it_shares():
+@pytest.mark.parametrize("dtype", [float, int])
+def test_a_branch_that_mixes_does_not_make_anew_a_time_that_it_shares(dtype):
     def model(x, gate=1.0):
-        time = jnp.linspace(0, 1, len(x))[:, None, None]
+        time = jnp.linspace(0, 9, len(x)).astype(dtype)[:, None, None]
         h = x + time
         return h + gate * f(h - h.mean(0)) * time
 

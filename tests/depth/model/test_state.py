@@ -502,6 +502,7 @@ def test_a_count_that_the_means_of_all_layers_read_moves_on(scanned):
 
     count, means = gated(model, X, state=(3.0, jnp.ones(3)), gates=GATES)[1]
     assert count == 4 and ((means == 1) == ~GATES).all()
+    assert "state [0] holds a value" in str(find_residuals(model, X, state=(count, means)))
 
 
 def test_each_count_of_a_stack_stays_with_its_own_mean():
@@ -668,3 +669,34 @@ def test_a_memory_that_is_reset_by_x_still_stays_with_its_branch():
         return x[0] + y, 0.5 * (state * x[1]) + y
 
     assert_close(gated(model, (X, X > 0), state=X, gates=[False])[1], X)
+
+
+def test_a_leaf_that_each_layer_updates_in_two_steps_is_merged():
+    def model(h, state):
+        h, digits = terms(h)
+        for i, digit in enumerate(digits):
+            state = state.at[i].multiply(0.5).at[i].add(digit)
+        return h, state
+
+    assert "merges" in str(find_residuals(model, X, state=jnp.ones(3)))
+    assert (gated(model, X, state=jnp.ones(3), gates=GATES)[1] == 1).all()
+
+
+def test_each_layer_may_keep_a_queue_of_its_own_in_a_stack_with_no_gradient():
+    def model(h, state):
+        h, digits = terms(h)
+        queues = [jnp.append(old[1:], digit) for old, digit in zip(state, digits, strict=True)]
+        return h, lax.stop_gradient(jnp.stack(queues))
+
+    new = gated(model, X, state=jnp.tile(jnp.arange(2.0), (3, 1)), gates=GATES)[1]
+    assert new.tolist() == [[1, 1], [0, 1], [1, 100]]
+
+
+@pytest.mark.parametrize("mode", ["row", "subset"])
+def test_the_place_at_which_each_example_writes_stays_with_its_row(mode):
+    def model(h, state):
+        y, (cache, places) = f(h), state
+        return h + y, (cache.at[jnp.arange(len(h)), places].set(y[:, 0]), places + 1)
+
+    options = {"state": (X, jnp.zeros(4, int)), "gates": HALF[None], "mode": mode, "rate": 0.5}
+    assert (jax.jit(lambda x: gated(model, x, **options))(X)[1][1] == HALF).all()
