@@ -35,6 +35,8 @@ class Service:
         if leaf.new in self.staying or leaf.old is None:
             return False
         reached = self._reached([leaf.old])
+        if not reached.isdisjoint(self.trace.draws):
+            return False  # A random stream always moves on.
         others = self.trace.main.intersection(self.trace.graph.outputs)
         others |= {own.new for own in self.trace.leaves if own is not leaf}.difference(self.staying)
         return not reached.isdisjoint(self.staying) and reached.isdisjoint(others)
@@ -55,7 +57,7 @@ class Service:
     def _is_also_read_whole(self, leaf: Leaf, own: Pieces) -> bool:
         """Whether it serves past its `own` pieces, as when all layers read the first count."""
         assert leaf.old is not None
-        program, pieces = self.trace.program, own.gated.values()
+        program, pieces = self.trace.program, (own.gated | own.ungated).values()
         stop = {v for piece in pieces for v in program.upstream([piece.value], piece.graph.inputs)}
         stop |= {piece.old for piece in pieces if isinstance(piece.old, Value)}
         reached = program.downstream([leaf.old], stop=(stop | self._running) - {leaf.old})
@@ -116,10 +118,25 @@ class _ServingSplitter(Splitter):
     def sums_of(self, graph: Graph, value: Value) -> frozenset[Sum]:
         return NO_SUMS.union(*(own.sums for own in self.service.served(self.leaf, graph, value)))
 
+    def is_written(self, graph: Graph, value: Value) -> bool:
+        return bool(self.service.served(self.leaf, graph, value))
+
     def is_mixed(self, whole: Piece) -> bool:
         served = self.service.served(self.leaf, whole.graph, whole.value)
         gates = {frozenset(map(self.gate_of.get, own.sums)) for own in served}
-        return len(gates) > 1 or any(own.graph is not whole.graph for own in served)
+        if len(gates) > 1 or any(own.graph is not whole.graph for own in served):
+            return True
+        # A carried count goes on to later steps, which is sound only if what it serves does too.
+        return self._is_carry(whole.old) and not all(map(self._goes_on, served))
+
+    def _is_carry(self, old: Hashable | None) -> bool:
+        """A carry comes from its start and from the last step, and a slice only from its stack."""
+        if not isinstance(old, Value) or old in self.program.maker:
+            return False
+        return len(self.program.sources[old]) == 2
+
+    def _goes_on(self, piece: Piece) -> bool:
+        return not self.program.downstream([piece.value]).isdisjoint(piece.graph.inputs)
 
 
 def _copies(trace: Trace, value: Value) -> Iterator[Value]:

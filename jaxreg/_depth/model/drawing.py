@@ -104,9 +104,10 @@ def for_each_sum(gates: Gate, groups: Sequence[int | None]) -> Gate:
     gates = gates[np.array([group or 0 for group in groups])]
     if chosen.all():
         return gates
+    kept = gates.kept
     return dataclasses.replace(
         gates,
-        kept=None if gates.kept is None else (gates.kept.T | ~chosen).T,
+        kept=None if kept is None else kept | ~chosen.reshape(-1, *[1] * (kept.ndim - 1)),
         factor=gates.factor * chosen + ~chosen,
         floors=gates.floors and tuple((chosen * gates.floors).tolist()),
     )

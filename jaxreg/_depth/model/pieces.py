@@ -124,6 +124,10 @@ class Splitter:
         """Those that a value of the leaf must follow."""
         return self.sources.get(value, NO_SUMS)
 
+    def is_written(self, graph: Graph, value: Value) -> bool:
+        """Whether a layer writes it, with a gate or without."""
+        return bool(self.sums_of(graph, value)) or self._versions.has_data([value])
+
     def _piece(self, graph: Graph, value: Value, old: Hashable | None) -> Piece:
         return Piece(graph, value, old, self.sums_of(graph, value))
 
@@ -288,8 +292,7 @@ class Splitter:
         values = [piece.value]
         while values:
             value = values.pop()
-            is_new = self.sums_of(piece.graph, value) or self._versions.has_data([value])
-            if not is_new and self._versions.are_read_by(value):
+            if not self.is_written(piece.graph, value) and self._versions.are_read_by(value):
                 return True
             node = self.program.maker.get(value)
             if in_part and node and node.name in _COPIES and value not in self.trace.main:

@@ -55,11 +55,13 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     """
     program, (body,) = trace.program, scan.bodies
     changing = _made_from(body, _changing_inputs(program, scan))
-    looked_up = {node.outs[0] for node in body.nodes if node.name in ops.LOOKUPS} & changing
-    slices = (
-        own for own in scan.scan.operands(body.inputs)[2] if _holds_parameters(trace, scan, own)
-    )
-    picked = {*slices, *looked_up} - trace.from_x
+    slices = scan.scan.operands(body.inputs)[2]
+    picked = {own for own in slices if _holds_parameters(trace, scan, own)}
+    for node in (node for node in body.nodes if node.name in ops.LOOKUPS):
+        stack, (piece,) = node.ins[0], node.outs
+        is_enough = program.size(stack) >= scan.scan.length * program.size(piece)
+        picked |= {piece} if piece in changing and (is_enough or stack in changing) else set()
+    picked -= trace.from_x
     parameters = {v for v in changing if source_of(program, v, [ops.RESHAPE]) in picked}
     given = {value for node in body.nodes for value in node.ins if value not in program.maker}
     shared = _made_from(body, {v for v in given - changing if len(program.shape(v)) > 1})
@@ -69,12 +71,13 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
 
 
 def _holds_parameters(trace: Trace, scan: Node, piece: Value) -> bool:
-    """Whether that slice changes by more than noise, or than one number such as `dt`."""
-    program, length = trace.program, scan.scan.length
-    ends = ends_along(program, program.sources[piece][0], 0, length)
-    return length == 1 or any(
-        program.size(end) > length and not is_noise(trace, end) for end in ends
-    )
+    """Whether that slice is new in each step, by more than noise or one number such as `dt`."""
+    program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
+    source = source_of(program, stack, {*ops.KEEPS_NUMBERS, ops.TILE, ops.GATHER})
+    if length == 1 or program.size(source) < program.size(stack):  # The steps take turns.
+        return length == 1
+    ends = ends_along(program, stack, 0, length)
+    return any(program.size(end) > length and not is_noise(trace, end) for end in ends)
 
 
 def _changing_inputs(program: Program, scan: Node) -> set[Value]:
@@ -104,7 +107,7 @@ def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
     for graph, items in sums.items.items():
         weights = {item: weights_of(trace, _nodes(item)) for item in items}
         repeated += _applied_again(trace, graph, weights)
-        repeated += _around_a_step(trace, weights, set(repeated))
+        repeated += _first_and_last_steps(trace, weights, set(repeated))
         weightless = [item for item in items if isinstance(item, Sum) and not weights[item]]
         repeated += _repeated_without_weights(trace, weightless)
         for scan in items:
@@ -139,17 +142,24 @@ def _applied_again(
                 yield item
 
 
-def _around_a_step(
+def _first_and_last_steps(
     trace: Trace, weights: Mapping[Item, set[Value]], repeated: Collection[Item]
 ) -> Iterator[Sum]:
-    """The last step of `z = x + f(z)`, whose branch holds all the earlier ones."""
+    """Those with all the weights of a repeated step that goes on from them, or that they enclose.
+
+    The first step of `z += f(z, g(x))` from `x` also has the weights of `g`. The last step of
+    `z = x + f(z)` holds all the earlier ones in its branch.
+    """
     steps = [item for item in weights if item in repeated and isinstance(item, Sum)]
     names = names_of(trace, set().union(*weights.values())) if steps else {}
-    for outer in (item for item in weights if isinstance(item, Sum)):
-        inner = (step for step in steps if step.origin == outer.origin and step.node in outer.alone)
-        own = set(map(names.get, weights[outer]))
-        if any(own == set(map(names.get, weights[step])) for step in inner):
-            yield outer
+    for found in (item for item in weights if isinstance(item, Sum) and item not in repeated):
+        own = set(map(names.get, weights[found]))
+        for step in (step for step in steps if own.issuperset(map(names.get, weights[step]))):
+            is_enclosed = step.origin == found.origin and step.node in found.alone
+            way = between(trace, found.total, step.origin)
+            is_next = step.origin == found.total or (way and not weights_of(trace, way))
+            if is_enclosed or is_next:
+                yield found
 
 
 def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum]:

@@ -2,15 +2,17 @@
 
 A value that the result needs belongs to the one branch that needs it. If state is handed from layer
 to layer in one array, that may be a later branch which only reads the array. Its gate must not undo
-what an earlier layer wrote, so such a write counts as shared, and is always made.
+what an earlier layer wrote, so such a write counts as shared, and is always made. It is told by
+owing nothing to the branch's own work. It also brings a value from inside another branch into the
+old state, or is updated again.
 """
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.leaves import Leaves
-from jaxreg._depth.model.paths import onwards, root
+from jaxreg._depth.model.paths import onwards, root, source_of
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
 from jaxreg._depth.model.versions import Versions
@@ -19,31 +21,37 @@ from jaxreg._depth.model.versions import Versions
 def without_others_writes(trace: Trace, sums: Sums, owner: Mapping[Node, Sum]) -> dict[Node, Sum]:
     """`owner`, without the nodes that may be an earlier layer's write. `sums` are all there are."""
     others: set[Node] = set()
-    olds = [leaf.old for leaf in trace.leaves if leaf.old is not None]
-    versions = Versions(trace, olds)
+    versions = Versions(trace, (leaf.old for leaf in trace.leaves if leaf.old is not None))
+    updated_again = _updated_again(trace, versions)
     for graph, items in sums.items.items() if trace.leaves else ():
         own = [item for item in items if isinstance(item, Sum)]
-        others |= _others_writes(trace.program, graph, own, owner, versions)
+        apart = dict(_apart_from_own_work(trace.program, graph, own, owner))
+        holding_old = set(versions.values)
+        for node, is_foreign in apart.items():
+            holds_old = not holding_old.isdisjoint(node.ins)
+            holding_old.update(node.outs if holds_old else ())
+            if (holds_old and is_foreign) or not updated_again.isdisjoint(node.outs):
+                others.add(node)
+        for node in reversed(apart):  # What such a write brings along.
+            users = (user for value in node.outs for user in trace.program.users[value])
+            if apart[node] and not others.isdisjoint(users):
+                others.add(node)
     return {node: found for node, found in owner.items() if node not in others}
 
 
-def _others_writes(
-    program: Program,
-    graph: Graph,
-    sums: Iterable[Sum],
-    owner: Mapping[Node, Sum],
-    versions: Versions,
-) -> set[Node]:
-    """Such a node owes nothing to its owner's work on its origin.
+def _apart_from_own_work(
+    program: Program, graph: Graph, sums: Iterable[Sum], owner: Mapping[Node, Sum]
+) -> Iterator[tuple[Node, bool]]:
+    """The nodes that owe nothing to their owner's work on its origin.
 
-    It also reads a value from inside another branch, or makes a version that is updated again.
+    Each comes with whether it is computed from a value inside another branch.
     """
     inputs = {found: _before_work(program, found) for found in sums}
     inside: dict[Value, set[Sum]] = collections.defaultdict(set)
     for found, own in inputs.items():
         for value in {value for node in found.path for value in node.outs} - own:
             inside[value].add(found)
-    worked, others = set[Value](), set[Node]()
+    worked, foreign = set[Value](), set[Value]()
     for node in filter(owner.__contains__, graph.nodes):
         found = owner[node]
         reads_origin = not inputs[found].isdisjoint(node.ins)
@@ -52,14 +60,10 @@ def _others_writes(
             continue
         if reads_origin:
             inputs[found].update(node.outs)
-        makers = {value: program.maker.get(value) for value in node.ins}
-        is_foreign = any(
-            maker in others or (maker not in owner and inside[value] - {found})
-            for value, maker in makers.items()
-        )
-        if is_foreign or _is_updated_again(program, node, versions):
-            others.add(node)
-    return others
+        shared = (value for value in node.ins if program.maker.get(value) not in owner)
+        is_foreign = not foreign.isdisjoint(node.ins) or any(inside[v] - {found} for v in shared)
+        foreign.update(node.outs if is_foreign else ())
+        yield node, is_foreign
 
 
 def _before_work(program: Program, found: Sum) -> set[Value]:
@@ -68,12 +72,21 @@ def _before_work(program: Program, found: Sum) -> set[Value]:
     return {found.origin, *(value for node in onwards(found.origin, light) for value in node.outs)}
 
 
-def _is_updated_again(program: Program, node: Node, versions: Versions) -> bool:
-    if versions.base_of(node) is None:
-        return False
-    handed = (user.outs[0] for user in program.users[node.outs[0]] if user.name == HAND_ON)
-    users = (user for value in (*node.outs, *handed) for user in program.users[value])
-    return any(versions.base_of(user) is not None for user in users)
+def _updated_again(trace: Trace, versions: Versions) -> set[Value]:
+    """The results of updates that get another before they are stored."""
+    program, bases = trace.program, dict[Value, Value]()
+    stored = program.upstream((leaf.new for leaf in trace.leaves), stop=trace.main)
+    seen = stored & versions.values
+    waiting = list(seen)
+    while waiting:
+        value = waiting.pop()
+        node = program.maker.get(value)
+        if node and (base := versions.base_of(node)) is not None:
+            bases[value] = source_of(program, base, [HAND_ON])
+        earlier = versions.values.intersection(program.sources[value]) - seen
+        seen |= earlier
+        waiting += earlier
+    return bases.keys() & bases.values()
 
 
 def written_when_dropped(

@@ -105,10 +105,13 @@ class Trace:
         return self.program.graph
 
     @functools.cached_property
+    def draws(self) -> set[Value]:
+        names = {*ops.RANDOM, ops.DROPOUT}
+        return {value for value, node in self.program.maker.items() if node.name in names}
+
+    @functools.cached_property
     def from_draws(self) -> set[Value]:
-        """The values that depend on random bits."""
-        makers, draws = self.program.maker.items(), {*ops.RANDOM, ops.DROPOUT}
-        return self.program.downstream(value for value, node in makers if node.name in draws)
+        return self.program.downstream(self.draws)
 
     @functools.cached_property
     def worked(self) -> set[Value]:

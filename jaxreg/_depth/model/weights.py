@@ -1,9 +1,9 @@
 """Says which values are weights, and which of those are the same.
 
 A *weight* is an operand of real work that does not depend on `x`, where another operand does. Mere
-noise is none. Beside matrices that map the features, nor is an operand that mixes tokens or has an
-entry for each example, such as a graph's adjacency. Two weights are the same if they are computed
-alike from the same arrays, but for a factor or for noise.
+noise is none. Beside matrices that map the features, nor is a vector, or an operand that mixes
+tokens or has an entry for each example, such as a graph's adjacency. Two weights are the same if
+they are computed alike from the same arrays, but for a factor or for noise.
 """
 
 from collections.abc import Hashable, Iterable
@@ -25,7 +25,8 @@ def weights_of(trace: Trace, nodes: Iterable[Node]) -> set[Value]:
             operands = _worked_on(trace, node) - trace.from_x
             own = {v for v in operands if _is_array(program, v) and not is_noise(trace, v)}
             weights |= own
-            on_features |= own if _maps_features(trace, node) else set()
+            if _maps_features(trace, node):
+                on_features |= {value for value in own if len(program.shape(value)) > 1}
     return on_features or weights
 
 

@@ -9,7 +9,7 @@ Masking is always right, so each test here errs towards it. There are three ways
 """
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.paths import ends_along
 from jaxreg._depth.model.retracing import Twin, own_code
+from jaxreg._depth.model.steps import constant
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import identity
 from jaxreg._jax import jaxpr as ops
@@ -97,15 +98,43 @@ def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows
         if (layout := batch.wanted(value)) and _varies(program, value, layout.axis):
             return True
     for node in nodes:
-        if other := twin.counterpart(node):
-            if _cuts_to_size(trace, twin.trace.program, node, other, batch.rows):
-                return True
-        elif node.name in ops.PICKS and not trace.reads_x(node):
-            # The twin has no slice where it takes all of an axis.
-            lengths = zip(program.shape(node.ins[0]), program.shape(node.outs[0]), strict=False)
-            if any(0 < after * rows == before * batch.rows for before, after in lengths):
-                return True
+        other = twin.counterpart(node)
+        if other and _fits_to_batch(trace, twin.trace.program, node, other, batch.rows):
+            return True
+    reads, other_reads = _reads(trace, nodes), _reads(twin.trace, twin.nodes)
+    if any(reads[shape] != other_reads[shape] for shape in reads.keys() & other_reads.keys()):
+        return True
     return _shares_row_values(trace, batch, unit, twin)
+
+
+def _reads(trace: Trace, nodes: Iterable[Node]) -> dict[ops.Shape, set[Hashable]]:
+    """For each shape of an array that does not depend on `x`, the parts that are picked from it.
+
+    Picks by an index from `x` are left out, since those follow the examples.
+    """
+    program, reads = trace.program, dict[ops.Shape, set[Hashable]]()
+    for node, runs in _with_runs(nodes):
+        for value in set(node.ins) - trace.from_x - trace.from_draws:
+            picks = reads.setdefault(program.shape(value), set())
+            is_picked = node.name in ops.PICKS - {ops.TILE} and value == node.ins[0]
+            if is_picked and not trace.reads_x(node):
+                places = (_place(program, index, runs) for index in node.ins[1:])
+                picks.add((repr(node.params), *map(program.shape, node.outs), *places))
+    return reads
+
+
+def _place(program: Program, index: Value, runs: int) -> Hashable:
+    """An index that is one fixed number, or else how many it may take."""
+    number = None if program.shape(index) else constant(program, index)
+    return ("any of", runs) if number is None else number.item()
+
+
+def _with_runs(nodes: Iterable[Node], runs: int = 1) -> Iterator[tuple[Node, int]]:
+    """The nodes and those in their bodies, each with how often it runs."""
+    for node in nodes:
+        yield node, runs
+        for body in node.bodies:
+            yield from _with_runs(body.nodes, runs * (ops.runs_of_body(node.eqn) or 1))
 
 
 def _shares_row_values(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> bool:
@@ -132,7 +161,9 @@ def _changed_axes(shape: ops.Shape, other: ops.Shape) -> list[int]:
     return [axis for axis, (one, two) in enumerate(zip(shape, other, strict=False)) if one != two]
 
 
-def _cuts_to_size(trace: Trace, other_program: Program, node: Node, other: Node, rows: int) -> bool:
+def _fits_to_batch(
+    trace: Trace, other_program: Program, node: Node, other: Node, rows: int
+) -> bool:
     """Whether the node, which is `other` in the twin, fits an outside array to the batch."""
     program = trace.program
 
@@ -151,7 +182,7 @@ def _cuts_to_size(trace: Trace, other_program: Program, node: Node, other: Node,
     if node.name == ops.TILE:
         return any(source[axis] > 1 for axis in axes)
     # A reshape to `(batch, -1)` deals the entries out among however many rows there are.
-    return (node.name in ops.PICKS or node.name == ops.RESHAPE) and bool(axes)
+    return node.name == ops.RESHAPE and bool(axes)
 
 
 def _varies(program: Program, constant: Value, axis: int) -> bool:
@@ -165,7 +196,7 @@ def _varies(program: Program, constant: Value, axis: int) -> bool:
 def _counted_lengths(trace: Trace, unit: Unit, rows: int) -> set[ops.Shape]:
     """For each lookup in an outside array that counts to `rows`, the lengths of its axes."""
     program, lengths = trace.program, set[ops.Shape]()
-    for node in own_code(trace, unit)[0]:
+    for node, _ in _with_runs(own_code(trace, unit)[0]):
         if node.name == ops.GATHER and node.ins[0] not in trace.from_x:
             numbers = _integers_behind(program, node.ins[1])
             counts = (v for v in numbers if v in program.known or program.made_by(v, ops.IOTA))

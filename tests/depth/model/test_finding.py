@@ -542,6 +542,16 @@ STEPS = {
     "weights from a loop": lambda h: functools.reduce(
         lambda h, _: h + f(h, lax.fori_loop(0, 2, lambda _, w: newton_schulz(w), W)), range(2), h
     ),
+    "input injection": lambda x: (
+        lambda u: functools.reduce(lambda z, _: z + jnp.tanh(z @ W + u), range(3), x)
+    )(x @ OTHERS[1]),
+    "weights in turn": lambda h: lax.fori_loop(0, 4, lambda i, h: h + f(h, OTHERS[i % 2 + 1]), h),
+    "a tiled stack": lambda h: lax.scan(
+        lambda h, w: (h + f(h, w), None), h, jnp.tile(OTHERS[1:], (2, 1, 1))
+    )[0],
+    "a control for each step": lambda h: lax.scan(
+        lambda h, control: (h + (f(h) @ control)[..., None], None), h, OTHERS[0]
+    )[0],
     "midpoints": lambda h: functools.reduce(lambda h, _: h + f(h + f(h) / 2), range(2), h),
 }
 
@@ -649,3 +659,11 @@ def test_the_last_step_of_a_fixed_point_iteration_repeats_too(steps):
 
     block, *others = find_residuals(model, X)
     assert not block.repeats and others and all(found.repeats for found in others)
+
+
+def test_layers_that_are_picked_from_a_larger_stack_do_not_repeat():
+    def model(x):
+        weights = jnp.asarray(OTHERS)[np.array([2, 0])]
+        return lax.scan(lambda h, w: (h + f(h, w), None), x + f(x), weights)[0]
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False] * 3

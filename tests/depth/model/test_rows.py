@@ -171,6 +171,12 @@ MASKED = {
     "a closure that is split by the batch": lambda h, w: (
         f(h - h.mean(0), w) * f(jnp.asarray(X)).reshape(len(h), -1, 2).mean(1)[:, None, :1]
     ),
+    "a closure's rows in a map": lambda h, w: lax.map(
+        lambda i: f(h[i], w) * jnp.asarray(X)[i], jnp.arange(len(h))
+    ),
+    "a closure's rows in a Python loop": lambda h, w: jnp.stack(
+        [f(row, w) * jnp.asarray(X)[i] for i, row in enumerate(h)]
+    ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
 }
 

@@ -515,6 +515,8 @@ def test_each_count_of_a_stack_stays_with_its_own_mean():
 
     counts, _ = gated(model, X, state=(jnp.ones(3), jnp.ones(3)), gates=GATES)[1]
     assert (counts == 1 + GATES).all()
+    options = {"gates": [False, False], "where": lambda found: found.index > 0}
+    assert gated(model, X, state=(jnp.ones(3), jnp.ones(3)), **options)[1][0].tolist() == [2, 1, 1]
 
 
 @pytest.mark.parametrize("scanned", [False, True])
@@ -700,3 +702,49 @@ def test_the_place_at_which_each_example_writes_stays_with_its_row(mode):
 
     options = {"state": (X, jnp.zeros(4, int)), "gates": HALF[None], "mode": mode, "rate": 0.5}
     assert (jax.jit(lambda x: gated(model, x, **options))(X)[1][1] == HALF).all()
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_count_that_a_scan_carries_to_the_memories_of_later_layers_moves_on(draws):
+    def step(carry, own):
+        (h, count), (w, memory) = carry, own
+        noise = jax.random.normal(jax.random.key(count), h.shape) if draws else 1 / count
+        memory = 0.5 * memory + noise * f(h, w)
+        return (h + f(memory, w.T), count + 1), memory
+
+    def model(h, state):
+        (h, count), memories = lax.scan(step, (h, state[0]), (WEIGHTS, state[1]))
+        return h, (count, memories)
+
+    assert gated(model, X, state=(1, jnp.stack([X] * 3)), gates=GATES)[1][0] == 4
+
+
+def test_a_count_that_a_scan_carries_with_its_mean_stays_with_it():
+    def step(carry, w):
+        h, mean, count = carry
+        return (h + (y := f(h, w)), mean + (y.mean() - mean) / (count + 1), count + 1), None
+
+    def model(h, state):
+        h, *state = lax.scan(step, (h, *state), WEIGHTS)[0]
+        return h, state
+
+    mean, count = gated(model, X, state=[0.0, 0.0], gates=GATES)[1]
+    assert_close((mean, count), (means_by_hand(np.zeros((3, 4)))[GATES].mean(), 2))
+
+
+def test_a_branch_keeps_its_own_statistics_of_a_value_that_it_shares():
+    def model(x, state):
+        nodes, edges = x
+        shared = nodes @ W + edges @ W.T
+        mean = shared.mean(0)
+        return (nodes + f(shared), edges + jnp.tanh(shared - mean)), 0.5 * state + mean
+
+    assert_close(gated(model, (X, -X), state=W, gates=[True, False])[1], W)
+
+
+def test_a_running_mean_stays_though_the_branch_adds_a_number_to_it():
+    def model(h, state):
+        state = state + 0.1 * ((h**2).mean() - state)
+        return h + f(h * lax.rsqrt(state + 1e-5)), state
+
+    assert gated(model, X, state=1.0, gates=[False])[1] == 1
