@@ -296,9 +296,9 @@ def _lifted(
         return y, nnx.state(own)
 
     out, after = carry(pure, state)
-    nnx.update(nodes, changed(state, after))
     for copy in copies[:1]:  # Later traces may be of other batch sizes.
         _follow_attributes(nodes, copy)
+    nnx.update(nodes, changed(state, after))
     return out
 
 
@@ -315,6 +315,8 @@ def _follow_attributes(nodes: object, copy: object) -> None:
             old = before.get(name, node)
             if _is_plain(value) and not (_is_plain(old) and old == value):
                 setattr(node, name, value)
+            elif old is None and isinstance(value, jax.Array | nnx.Variable):
+                delattr(node, name)  # `nnx.update` adds an attribute, but replaces no None.
 
 
 def _is_plain(value: object) -> bool:

@@ -230,12 +230,13 @@ def test_a_key_that_all_layers_share_is_not_their_gates():
 def test_a_flag_that_the_model_sets_and_a_variable_that_it_pops_reach_the_module():
     class Model(Branch):
         def __call__(self, x):
-            self.is_ready, self.prefix = True, None
+            self.is_ready, self.prefix, self.last = True, None, x.mean()
             return x + super().__call__(x), nnx.pop(self, nnx.Intermediate)["old"][...]
 
     model = Model(nnx.Rngs(0))
     model.is_ready, model.old = False, nnx.Intermediate(jnp.ones(()))
-    model.prefix = nnx.data(X)
+    model.prefix, model.last = nnx.data(X), nnx.data(None)
     options = {"rate": 0.5, "mode": "subset", "deterministic": False}
     assert ours.gate_residuals(KEY, Model.__call__, model, X, **options)[1] == 1
     assert model.is_ready and model.prefix is None and not hasattr(model, "old")
+    assert_close(jax.jit(lambda model: model.last)(model), X.mean())

@@ -31,12 +31,12 @@ class Carries:
         siblings = self._siblings.get((id(node.eqn), id(node.place)), [])
         return [other for other in siblings if other is not node] if node in siblings else []
 
-    def partner(self, node: Node) -> tuple[Value, Node] | None:
-        """The stream that this carry is later added to, and one such addition."""
+    def partner(self, node: Node) -> tuple[Value, list[Node]] | None:
+        """The stream that this carry is later added to, and those additions."""
         for other in self._others(node):
             additions: list[Node] = []
             if self._follow(other, node, additions, set()) and additions:
-                return other.ins[0], additions[0]
+                return other.ins[0], additions
         return None
 
     def _follow(self, stream: Node, branch: Node, additions: list[Node], seen: set[Node]) -> bool:
@@ -53,11 +53,11 @@ class Carries:
         trace = self.trace
         if branch in trace.graph.outputs:
             return False
-        for user in filter(trace.is_main, self.program.users[branch]):
+        for user in self.program.users[branch]:  # The state must not read it gated either.
             if user.name == HAND_ON:
                 beside = [n for n in self._others(user) if root(trace, n.ins[0]) == stream]
                 is_added = bool(beside) and self._follow(beside[0], user, additions, seen)
-            elif self.program.holder(user.outs[0]) == branch:
+            elif user.outs and self.program.holder(user.outs[0]) == branch:
                 is_added = self._only_added(stream, user.outs[0], additions, seen)
             else:
                 is_added = user.name == ops.ADD and stream in (root(trace, v) for v in user.ins)

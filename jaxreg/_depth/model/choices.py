@@ -58,10 +58,12 @@ class Choices:
         read = self._trace.from_x.intersection(sources) - drawn
         data = {own for own in read if program.size(own) > 1 and program.is_inexact(own)}
         is_term, is_all_noisy = name in (ops.ADD, ops.SUB), data <= noisy
-        is_picked = name in ops.COMPARISONS or (noisy and not program.is_inexact(value))
+        is_rounded = name in ops.ROUNDS or not program.is_inexact(value)
+        is_picked = name in ops.COMPARISONS or (noisy and is_rounded)
+        is_scaled = name == ops.DIV and sources[0] in self.values  # By a rate that `x` sets.
         # A straight-through gate is a hard choice plus terms that only carry a gradient.
         is_hard = is_term and is_all_noisy and not self.values.isdisjoint(drawn)
-        if (drawn and not data) or ((drawn or noisy) and is_picked) or is_hard:
+        if (drawn and not data) or ((drawn or noisy) and is_picked) or is_hard or is_scaled:
             self.drawn.add(value)
             if self._is_choice(value, name):
                 self.values.add(value)

@@ -7,9 +7,10 @@ several, or anything with no gate, is needed whenever one of those moves. So it 
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from jaxreg._depth.model.graph import Graph, Value
+from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.pieces import (
     NO_SUMS,
     Piece,
@@ -19,6 +20,8 @@ from jaxreg._depth.model.pieces import (
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
 from jaxreg._jax import jaxpr as ops
+
+_JOINS = ops.STACK, ops.CONCATENATE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,13 @@ class Service:
         return self._with_copies(self.trace.program.downstream(values, stop=self._running))
 
     def _with_copies(self, reached: set[Value]) -> set[Value]:
-        return reached.union(*(own for own in self._stored if not own.isdisjoint(reached)))
+        """The values, and all that they are copied to on their way into a leaf."""
+        waiting = list(reached & self._stored)
+        while waiting:
+            later = self._stored.intersection(self.trace.program.sinks[waiting.pop()]) - reached
+            reached = reached | later
+            waiting += later
+        return reached
 
     @functools.cached_property
     def _by_value(self) -> Mapping[Value, Piece]:
@@ -89,8 +98,8 @@ class Service:
         return {v: piece for v, piece in ungated if v in self.trace.from_x} | self.pieces.gated
 
     @functools.cached_property
-    def _stored(self) -> list[set[Value]]:
-        return [set(_copies(self.trace, leaf)) for leaf in self.staying]
+    def _stored(self) -> set[Value]:
+        return {copy for leaf in self.staying for copy in _copies(self.trace, leaf)}
 
     @functools.cached_property
     def _running(self) -> set[Value]:
@@ -139,10 +148,18 @@ class _ServingSplitter(Splitter):
         return not self.program.downstream([piece.value]).isdisjoint(piece.graph.inputs)
 
 
-def _copies(trace: Trace, value: Value) -> Iterator[Value]:
-    """The value, and those from which it is only handed on, out of a scan too."""
-    program = trace.program
-    while program.holder(value) is not None or program.made_by(value, ops.SCAN):
-        yield value
-        (value,) = program.sources[value]
-    yield value
+def _copies(trace: Trace, leaf: Value) -> set[Value]:
+    """The leaf, and the values that are only moved, stacked or clipped on their way into it."""
+    program, copies, waiting = trace.program, {leaf}, [leaf]
+    while waiting:
+        value = waiting.pop()
+        node, sources = program.maker.get(value), program.sources[value]
+        if node is None:
+            continue
+        arrays = [own for own in sources if source_of(program, own, ops.CASTS) not in program.known]
+        is_moved = program.holder(value) is not None or node.name == ops.SCAN
+        is_last_touch = node.name in ops.ELEMENTWISE and len(arrays) == 1
+        if is_moved or (value not in trace.main and (is_last_touch or node.name in _JOINS)):
+            waiting += set(arrays) - copies
+            copies.update(arrays)
+    return copies

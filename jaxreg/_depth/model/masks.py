@@ -8,6 +8,8 @@ what came before it.
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from jaxreg._depth.model.choices import BatchAxis, Choices
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, root
@@ -15,6 +17,7 @@ from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
+from jaxreg._jax.tracing import is_traced
 
 
 def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
@@ -64,7 +67,7 @@ def _masks_along(
     reached, masks = set(starts), dict[Value, Node]()
     for node in nodes:
         ways = [value for value in node.ins if value in reached and value not in choices.drawn]
-        if not ways:
+        if not ways or _is_times_zero(trace, node):
             continue
         reached.update(node.outs)
         if len(set(ways)) == 1 and choices.drops(node):
@@ -75,6 +78,8 @@ def _masks_along(
             factors = (masks.get(value) or choices.mask_on_factor(value) for value in node.ins)
             if mask := next(filter(None, factors), None):
                 masks[node.outs[0]] = mask
+        elif node.name == ops.DIV and node.ins[0] in masks:
+            masks[node.outs[0]] = masks[node.ins[0]]
         elif node.name == ops.SELECT and not masks.keys().isdisjoint(ways):
             cases = choices.switched(node.ins[0], node.ins[1:])
             if mask := next(filter(None, map(masks.get, cases)), None):
@@ -89,6 +94,13 @@ def _masks_along(
                 pairs = zip(node.outs, body.outputs, strict=True)
                 masks |= {out: inner[own] for out, own in pairs if own in inner}
     return masks
+
+
+def _is_times_zero(trace: Trace, node: Node) -> bool:
+    factors = (trace.program.known.get(value) for value in node.ins if node.name == ops.MUL)
+    return any(
+        own is not None and not is_traced(own) and not np.ndim(own) and own == 0 for own in factors
+    )
 
 
 def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tuple[Node, Node]]:

@@ -103,7 +103,11 @@ def ends_along(program: Program, value: Value, axis: int, count: int, run: int =
                 step = math.prod(shape[own + 1 :])
                 if stride < step * length and step < stride * count:
                     waiting.append((node.ins[0], own, max(stride // step, 1)))
-        elif node and links and not (node.name == ops.GATHER and links[0].ins[0] is None):
+        elif node and links and node.name == ops.GATHER and links[0].ins[0] is None:
+            index_axis = links[0].ins[1]  # Other indices give whole other parts of the table.
+            if index_axis is not None and ends_along(program, node.ins[1], index_axis, count, run):
+                ends.add(value)
+        elif node and links:
             pairs = zip(node.ins, links[0].ins, strict=True)
             waiting += ((operand, own, run) for operand, own in pairs if own is not None)
         elif node and node.bodies and (mapped := _with_axis(program, node.ins, axis, count)):

@@ -268,6 +268,9 @@ class Splitter:
             return []
         versions = Versions(self.trace, [given])
         if not self._versions.are_read_by(first.value):
+            is_filled = any(self.program.made_by(own, *ops.UPDATES) for own in versions.values)
+            if is_filled and whole.old is not None:
+                return []  # A dropped step would leave the new buffer's entry, and not the old one.
             if last in versions:  # A total that begins anew must not take up the last call's.
                 first = first._replace(old=None)
             elif first.sums or given not in ingredients(self.trace, [last]):

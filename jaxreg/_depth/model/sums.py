@@ -111,6 +111,7 @@ class _Search:
         self.trace, self.program, self.time = trace, trace.program, time
         self.items: dict[Graph, list[Item]] = {}
         self.passed_over: list[tuple[Node, str]] = []
+        self._gated_earlier: set[Node] = set()  # Their branch has its gate as it is handed on.
         self._layers: dict[Node, Item] = {}
         self._carries = Carries(trace)
         self._reasons = Reasons(trace, self._carries)
@@ -139,10 +140,12 @@ class _Search:
         return None
 
     def _sum(self, graph: Graph, node: Node) -> Sum | None:
-        if not self.program.is_inexact(node.outs[0]):
+        if not self.program.is_inexact(node.outs[0]) or node in self._gated_earlier:
             return None
+        additions: list[Node] = []
         if node.name == HAND_ON:
-            partner, line = self._carries.partner(node) or (None, node)
+            partner, additions = self._carries.partner(node) or (None, [node])
+            line = additions[0]
             readings = [] if partner is None else [(partner, 0)]
         elif node.name == ops.ADD:
             line, readings = node, [(node.ins[0], 1), (node.ins[1], 0)]
@@ -156,6 +159,7 @@ class _Search:
         for shortcut, position in readings:
             verdict = self._reading(graph, node, position, shortcut, line)
             if isinstance(verdict, Sum):
+                self._gated_earlier.update(additions)
                 return verdict
             reasons.append(verdict)
         if node.name != HAND_ON:

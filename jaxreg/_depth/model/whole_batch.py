@@ -42,6 +42,8 @@ def handed_indices(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
             elif indices or not one_hot.isdisjoint(node.ins):
                 return node
             mixed.update(value for value in node.outs if value not in batch.strides)
+        elif node.name == ops.CONVERT and program.has_dtype(node.ins[0], np.bool_):
+            one_hot.update(node.outs if node.ins[0] in one_hot else ())  # A mask is no index.
         elif node.name in ops.SORTS:
             outside.update(out for v, out in zip(node.ins, node.outs, strict=False) if v in indices)
         elif program.does_work(node) or node.name in ops.RANKINGS:
@@ -119,7 +121,9 @@ def _reads(trace: Trace, nodes: Iterable[Node]) -> dict[ops.Shape, set[Hashable]
             is_picked = node.name in ops.PICKS - {ops.TILE} and value == node.ins[0]
             if is_picked and not trace.reads_x(node):
                 places = (_place(program, index, runs) for index in node.ins[1:])
-                picks.add((repr(node.params), *map(program.shape, node.outs), *places))
+                # A gather's result follows its indices, which may be the same in every row.
+                shapes = [] if node.name == ops.GATHER else map(program.shape, node.outs)
+                picks.add((repr(node.params), *shapes, *places))
     return reads
 
 
@@ -147,10 +151,16 @@ def _shares_row_values(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> bo
     for value in {v for node in unit.nodes for v in node.ins if program.maker.get(v) in remade}:
         if value in twin.values and not _are_row_numbers(program, value):
             axes = _changed_axes(program.shape(value), other.shape(twin.values[value]))
-            runs = ((axis, program.shape(value)[axis] // batch.rows or 1) for axis in axes)
-            if any(ends_along(program, value, axis, batch.rows, run) for axis, run in runs):
+            if _differs_by_row(program, value, axes, batch.rows):
                 return True
     return False
+
+
+def _differs_by_row(program: Program, value: Value, axes: Iterable[int], rows: int) -> bool:
+    """Whether the rows differ by other means than an input, which the twin gets gathered."""
+    runs = ((axis, program.shape(value)[axis] // rows or 1) for axis in axes)
+    ends = (end for axis, run in runs for end in ends_along(program, value, axis, rows, run))
+    return any(end in program.maker or end in program.known for end in ends)
 
 
 def _are_row_numbers(program: Program, value: Value) -> bool:
@@ -179,6 +189,8 @@ def _fits_to_batch(
     axes = changed(out, other.outs[0])
     if node.name == ops.BROADCAST:  # As in `repeat(array, batch // len(array))`.
         return math.prod(source) > 1 and any(program.shape(out)[axis] % rows for axis in axes)
+    if node.name == ops.GATHER:
+        return _differs_by_row(program, node.ins[1], changed(node.ins[1], other.ins[1]), rows)
     if node.name == ops.TILE:
         return any(source[axis] > 1 for axis in axes)
     # A reshape to `(batch, -1)` deals the entries out among however many rows there are.

@@ -335,6 +335,17 @@ def test_a_branch_that_is_handed_on_and_also_read_is_listed():
     assert not table and "computed before the step" in str(table)
 
 
+def test_a_branch_that_is_handed_on_has_no_gate_if_the_state_reads_it_there():
+    def model(x, state):
+        step = lambda carry, w: ((h := carry[0] + carry[1], f(h, w)), None)  # noqa: E731
+        h, last = lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)[0]
+        return h + last, last.mean()
+
+    assert not find_residuals(model, X, state=0.0)
+    table = find_residuals(lambda x: model(x, None)[0], X)
+    assert len(table) == 3 and "Passed over" not in str(table)
+
+
 def test_a_stacked_sum_keeps_the_digits_that_the_carry_loses():
     def model(x):
         def step(h, w):

@@ -119,6 +119,11 @@ MASKS = {
         x.sum() < 1e9, lambda y: jnp.where(random.bernoulli(KEY), y, x), lambda y: y, x + f(x)
     ),
     "on a router's weight": lambda x: x + drop_path(jnp.tanh(x[:, :1, :1])) * f(x),
+    "at a rate from x": lambda x: (
+        x + f(x) * (random.bernoulli(KEY, (keep := jax.nn.sigmoid(x[:, :1, :1]))) / keep)
+    ),
+    "floored, at a rate from x": lambda x: x + floored(f(x), jax.nn.sigmoid(x[:, :1, :1])),
+    "or times zero": lambda x: x + jnp.where(random.bernoulli(KEY), y := f(x), 0 * y),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),

@@ -114,6 +114,9 @@ MIXED = {
     "another program": lambda h, w: jnp.stack([f(row + h[0], w) for row in h]),
     "its own numbering": lambda h, w: f(h, w)[jnp.arange(len(h)), ::-1],
     "a callback": on_the_host,
+    "the same positions in each row": lambda h, w: jax.nn.standardize(
+        f(h, w) * jnp.asarray(TABLE[0, :3])[jnp.tile(jnp.arange(4) % 3, (len(h), 1))], 0
+    ),
 }
 
 
@@ -322,6 +325,11 @@ def test_indices_into_the_batch_are_followed_in_any_form(gather):
     model = lambda x: x[0] + gather(x[1], f(x[0]))  # noqa: E731
     x = W, np.array([3, 0, 0, 1])
     assert_close(subset(model, x), W + factors(HALF, 0.5)[:, 0] * gather(x[1], f(W)))
+
+
+def test_a_branch_that_mixes_may_count_the_tokens_of_a_mask():
+    model = lambda x: x[0] + f(x[0] - (x[0] * x[1]).sum((0, 1)) / x[1].sum())  # noqa: E731
+    assert find_residuals(model, (X, X[..., :1] > 0))[0].rows == "mixed"
 
 
 def test_a_branch_that_mixes_may_look_up_its_tokens_and_positions():

@@ -748,3 +748,28 @@ def test_a_running_mean_stays_though_the_branch_adds_a_number_to_it():
         return h + f(h * lax.rsqrt(state + 1e-5)), state
 
     assert gated(model, X, state=1.0, gates=[False])[1] == 1
+
+
+@pytest.mark.parametrize("stored", [lambda v: v, lax.stop_gradient, lambda v: jnp.clip(v, -9, 9)])
+def test_a_count_stays_though_the_branch_reads_a_mean_that_is_then_stacked(stored):
+    def model(h, state):
+        means, counts = [], []
+        for w, mean, count in zip(WEIGHTS, *state, strict=True):
+            y, count = f(h, w), count + 1
+            mean = mean + (y.mean() - mean) / count
+            h, means, counts = h + (y - mean), [*means, stored(mean)], [*counts, count]
+        return h, (jnp.stack(means), jnp.stack(counts))
+
+    assert (gated(model, X, state=(jnp.ones(3), jnp.zeros(3)), gates=GATES)[1][1] == GATES).all()
+
+
+def test_a_new_buffer_that_a_loop_fills_does_not_wipe_the_old_entries():
+    def model(h, state):
+        def step(i, carry):
+            y = f(carry[0], jnp.asarray(WEIGHTS)[i])
+            return carry[0] + y, carry[1].at[i].set(0.5 * state[i] + y.mean())
+
+        return lax.fori_loop(0, 3, step, (h, jnp.zeros(3)))
+
+    assert "merges" in str(find_residuals(model, X, state=jnp.ones(3)))
+    assert gated(model, X, state=jnp.ones(3), gates=GATES)[1][1] == 1
