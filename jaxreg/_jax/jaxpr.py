@@ -64,7 +64,8 @@ RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
 FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
 # The result is the first operand, with some of its entries changed.
-UPDATES = SCATTERS | {"dynamic_update_slice"}
+OVERWRITES = {"scatter", "dynamic_update_slice"}
+UPDATES = SCATTERS | OVERWRITES
 POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.

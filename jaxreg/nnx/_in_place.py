@@ -317,11 +317,25 @@ def _follow_attributes(nodes: object, copy: object) -> None:
                 setattr(node, name, value)
             elif old is None and isinstance(value, jax.Array | nnx.Variable):
                 delattr(node, name)  # `nnx.update` adds an attribute, but replaces no None.
+            elif name in before and _outline(value) != _outline(old):
+                raise ValueError(
+                    f"fn changes the structure of the attribute {name!r} of {type(node).__name__}, "
+                    "which a gate cannot carry out. Keep that value in an nnx.Variable."
+                )
+
+
+def _outline(value: object) -> object:
+    """A list, a tuple or a dict without its arrays and modules. Anything else has none."""
+    if isinstance(value, dict):
+        return {key: _outline(own) for key, own in value.items()}
+    if isinstance(value, tuple | list):
+        return list(map(_outline, value))
+    return value if _is_plain(value) else None
 
 
 def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
+    if isinstance(value, tuple | list | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, int | float | str)
 
 

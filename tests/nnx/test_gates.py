@@ -240,3 +240,17 @@ def test_a_flag_that_the_model_sets_and_a_variable_that_it_pops_reach_the_module
     assert ours.gate_residuals(KEY, Model.__call__, model, X, **options)[1] == 1
     assert model.is_ready and model.prefix is None and not hasattr(model, "old")
     assert_close(jax.jit(lambda model: model.last)(model), X.mean())
+
+
+def test_a_dict_of_arrays_that_gets_other_keys_is_refused():
+    class Model(Branch):
+        def __call__(self, x):
+            self.records = {"new": x.sum()}
+            return x + super().__call__(x)
+
+    model = Model(nnx.Rngs(0))
+    model.records = nnx.data({"old": jnp.ones(())})
+    with pytest.raises(ValueError, match="structure of the attribute 'records'"):
+        ours.gate_residuals(
+            KEY, Model.__call__, model, X, rate=0.5, mode="batch", deterministic=False
+        )

@@ -22,7 +22,8 @@ from jaxreg._jax import jaxpr as ops
 BatchAxis = Callable[[Value], int | None]  # None where the examples were lost track of.
 Case = TypeVar("Case")
 _SMALL = 2**16  # Entries. A larger table is not read.
-_SCALES = ops.MUL, ops.DIV, ops.AND
+# The entry with which one operand settles the result.
+_DECISIVE = {ops.MUL: 0, ops.DIV: 0, ops.AND: 0, ops.MIN: 0, ops.OR: 1, ops.MAX: 1}
 _CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.REMAINDER, ops.AND}
 
 
@@ -88,9 +89,9 @@ class Choices:
         if table in self.values or not self._program.is_inexact(table):
             return True
         entries = constant(self._program, table) if self._program.size(table) <= _SMALL else None
-        if entries is None or entries.all():
-            return False
-        return entries.size <= 2 or len(np.unique(entries)) < entries.size
+        if entries is None:
+            return self._program.size(table) <= 2
+        return not entries.all() and (entries.size <= 2 or len(np.unique(entries)) < entries.size)
 
     def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
         """The cases that a flag such as `training` may pick. None if it is no single number."""
@@ -121,6 +122,9 @@ class Choices:
             return False
         if not node.outs or node.outs[0] in self.drawn:
             return False
+        fixed = [case for case in node.ins[1:] if case not in self._trace.from_x]
+        if node.name == ops.SELECT and any(self._facts(case)[0] != (0, 0) for case in fixed):
+            return False  # It puts in a null embedding, or masks attention scores.
         if node.name == ops.COND and all(self._program.flops(arm.nodes) for arm in node.bodies):
             return False  # It picks one of several branches, and drops none.
         for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
@@ -191,11 +195,10 @@ class Choices:
             return set(range(rank)) - facts[node.ins[0]].axes
         if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
             return self._constant_after_reshapes(node, facts)
-        # A scale for each channel does not stop a mask from dropping whole examples.
-        is_scaled = node.name in _SCALES and not self.values.isdisjoint(node.ins)
-        counted = [v in self.values or not is_scaled for v in node.ins]
-        masks = [v for v in node.ins if v in self.values and facts[v].bounds[0] <= 0]
-        if node.name in (ops.MUL, ops.AND) and masks:  # Nor does a finer mask beside it.
+        # A scale or a finer mask beside it does not stop a mask from dropping whole examples.
+        counted, decisive = [True] * len(node.ins), _DECISIVE.get(node.name)
+        bounds = {v: facts[v].bounds for v in node.ins if v in self.values and decisive is not None}
+        if masks := [v for v, (low, high) in bounds.items() if low <= (decisive or 0) <= high]:
             coarsest = min(masks, key=lambda mask: max(facts[mask].axes, default=-1))
             counted = [value == coarsest for value in node.ins]
         if node.name == ops.SELECT and node.ins[0] in self.values:

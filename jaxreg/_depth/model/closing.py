@@ -21,7 +21,7 @@ from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model import entries
 from jaxreg._depth.model.depth import KeptSteps
 from jaxreg._depth.model.graph import Node, Program, Value
-from jaxreg._depth.model.model import Division, Model
+from jaxreg._depth.model.model import UNCHOSEN, Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.pieces import Old, Piece
 from jaxreg._depth.model.rewrite import old_parts
@@ -51,7 +51,7 @@ def run_closed(
         kept[number] = keep[group]
     division = Division(model, regrouped)
     for merged in division.merged:
-        if len({kept[gate] for gate in merged.gates}) > 1:
+        if len({gate == UNCHOSEN or bool(kept[gate]) for gate in merged.gates}) > 1:
             raise merged.error("With some of them removed, it would never move.")
     plan, runner = division.plan, _Runner(division, entries.placeholder)
     frame = Frame(runner.program.known).holding(plan.graph.inputs, inputs)

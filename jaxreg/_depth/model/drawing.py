@@ -73,12 +73,14 @@ def draw(
 def _check_merged_state(division: Division, gates: Gate) -> None:
     """Refuses a merged leaf that would stand still for good, or pass for this step's record."""
     for merged in division.merged:
-        has_rows = division.model.batch is not None and division.batch.by_example(merged.value)
+        has_rows = division.model.batch is not None and division.batch.by_example(
+            merged.piece.value
+        )
         if gates.mode in ("row", "subset") and not has_rows:
             continue  # It moves if each of its gates keeps any row.
         if gates.mode == "fixed-depth":
             raise merged.error("At fixed depth, that may never happen.")
-        if not division.trace.reads_old(merged.leaf):
+        if merged.is_record:
             what = "zero" if merged.leaf.old is None else "stale"
             raise merged.error(f"In any other step it would be {what}.")
 

@@ -6,6 +6,7 @@ from its origin to its sum goes through such a node, or if the node chooses betw
 what came before it.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -113,16 +114,25 @@ def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tup
         is_written = node.name in ops.SCATTERS and choices.picks_examples(node)
         if not (is_written or choices.drops(node)):
             continue
-        data = [v for v in node.ins if v in trace.from_x and v not in choices.drawn]
-        for value in data:
-            others = [] if node.name in ops.PRODUCTS else [v for v in data if v != value]
-            others += (v for v in _added_to(trace, node.outs[0]) if v in trace.from_x)
-            for other in others:
-                common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn
-                own = program.upstream([value], stop={*common, *graph.inputs})
-                held = own & common & program.upstream([other], stop=trace.worked)
-                layer = program.downstream(held, stop=graph.outputs) & own - common
-                yield from ((program.maker[v], node) for v in layer if v in program.maker)
+        for value, other in _alternatives(trace, node, choices):
+            common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn
+            own = program.upstream([value], stop={*common, *graph.inputs})
+            held = own & common & program.upstream([other], stop=trace.worked)
+            layer = program.downstream(held, stop=graph.outputs) & own - common
+            yield from ((program.maker[v], node) for v in layer if v in program.maker)
+
+
+def _alternatives(trace: Trace, node: Node, choices: Choices) -> Iterator[tuple[Value, Value]]:
+    """Each value that the node may drop, with one that then stands in its place."""
+    data = [v for v in node.ins if v in trace.from_x and v not in choices.drawn]
+    if node.name not in ops.PRODUCTS:
+        yield from itertools.permutations(data, 2)
+    for value in data:
+        difference = trace.program.made_by(value, ops.SUB)
+        for other in trace.from_x.intersection(_added_to(trace, node.outs[0])):
+            yield value, other
+            if difference and other in difference.ins:  # As in y + drop * (h - y).
+                yield other, difference.ins[difference.ins[0] == other]
 
 
 def _with_calls(graph: Graph, choices: Choices) -> Iterator[Node]:
@@ -144,7 +154,7 @@ def _added_to(trace: Trace, value: Value) -> Iterator[Value]:
     for sink in trace.program.sinks[value]:
         user = trace.program.maker.get(sink)
         is_result = user and user.name in ops.CALLS and value not in user.ins  # Of its body.
-        if user and user.name == ops.ADD:
+        if user and user.name in (ops.ADD, ops.SUB):
             yield from (other for other in user.ins if other != value)
         elif is_result or root(trace, sink) == root(trace, value):
             yield from _added_to(trace, sink)

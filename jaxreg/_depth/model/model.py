@@ -31,6 +31,7 @@ from jaxreg._depth.model.levels import one_level
 from jaxreg._depth.model.masks import own_masks
 from jaxreg._depth.model.owners import Plan, Unit, divide
 from jaxreg._depth.model.paths import root
+from jaxreg._depth.model.pieces import Piece
 from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Twin
@@ -39,8 +40,9 @@ from jaxreg._depth.model.tracing import Call, Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
 
+UNCHOSEN = -1  # Among the gates of merged state.
 _HANDED_INDICES = (
-    "it mixes the examples at {}, with integers from outside the branch that may be indices into "
+    "it mixes the examples at {}, with values from outside the branch that may be indices into "
     "the batch"
 )
 _NOT_BY_ROWS = (
@@ -148,10 +150,23 @@ class Rows(enum.StrEnum):
 class Merged(NamedTuple):
     """A piece of the state that moves only if several `gates` are all kept."""
 
-    value: Value
+    piece: Piece
     leaf: Leaf
     gates: set[int]
-    maker: Node
+    trace: Trace
+
+    @property
+    def maker(self) -> Node:
+        return self.trace.program.maker[self.piece.value]
+
+    @property
+    def is_record(self) -> bool:
+        """Whether it only overwrites its old entries, as a loss does."""
+        if self.piece.brings and self.maker.name in ops.OVERWRITES:
+            return self.leaf.old not in self.trace.program.upstream(
+                self.piece.brings, self.trace.main
+            )
+        return not self.trace.reads_old(self.leaf)
 
     def __str__(self) -> str:
         return (
@@ -201,11 +216,19 @@ class Division:
 
     @functools.cached_property
     def merged(self) -> list[Merged]:
-        leaf_of, maker = self.plan.leaves.leaf_of, self.trace.program.maker
+        """A residual that was not chosen counts as one more gate, which is always kept."""
+        if not self.trace.leaves:
+            return []
+        if None in self.groups:
+            all_gated = Division(
+                self.model, [UNCHOSEN if own is None else own for own in self.groups]
+            )
+            return all_gated.merged
+        leaves = self.plan.leaves
         return [
-            Merged(value, leaf_of[value], gates, maker[value])
-            for value, gates in _behind_several(self.plan, self.gates)
-            if value in leaf_of
+            Merged(piece, leaves.leaf_of[piece.value], gates, self.trace)
+            for piece, gates in _behind_several(self.plan, self.gates)
+            if piece.value in leaves.leaf_of
         ]
 
     @functools.cached_property
@@ -286,8 +309,9 @@ class Division:
         return self._twins[unit, rows]
 
     def _twin(self, unit: Unit, rows: int) -> Twin | str:
-        if node := whole_batch.handed_indices(self.trace, self.batch, unit):
-            return _HANDED_INDICES.format(node.source)
+        for find in (whole_batch.handed_indices, whole_batch.ranks_pairs):
+            if node := find(self.trace, self.batch, unit):
+                return _HANDED_INDICES.format(node.source)
         if rows not in self._smaller:
             self._smaller[rows] = self._traced_on(rows)
         if isinstance(smaller := self._smaller[rows], str):
@@ -355,12 +379,12 @@ class Division:
         return "it mixes the examples, and the model has other residuals on a batch of another size"
 
 
-def _behind_several(plan: Plan, groups: Sequence[int | None]) -> Iterator[tuple[Value, set[int]]]:
-    for value, piece in plan.holds.items():
+def _behind_several(plan: Plan, groups: Sequence[int | None]) -> Iterator[tuple[Piece, set[int]]]:
+    for piece in plan.holds.values():
         pairs = zip(plan.gates, groups, strict=True)
         gates = {group for found, group in pairs if found in piece.sums and group is not None}
         if len(gates) > 1:
-            yield value, gates
+            yield piece, gates
     for scan, inner in plan.inner.items():
         for step in plan.by_step(scan, groups):
             yield from _behind_several(inner, step)

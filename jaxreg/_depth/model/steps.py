@@ -110,18 +110,26 @@ def run(
 
 def constant(program: Program, value: Value) -> np.ndarray | None:
     """The value, if it is made from constants alone."""
-    values = program.upstream([value])
-    known = {v: program.known[v] for v in values & program.known.keys()}
-    known = {v: array for v, array in known.items() if not is_traced(array)}
-    if not all(v in known or v in program.maker for v in values):
-        return None
-    nodes = dict.fromkeys(program.maker[v] for v in sorted(values) if v not in known)
-    if any(node.bodies or node.has_effects for node in nodes):
-        return None
+    steps, known, done = list[Step](), {}, set()
+    for own in sorted(program.upstream([value])):
+        node, sources = program.maker.get(own), program.sources[own]
+        if own in program.known and not is_traced(program.known[own]):
+            known[own] = program.known[own]
+        elif node and not (node.bodies or node.has_effects):
+            steps += [] if node in done else [dataclasses.replace(Step.of(node), checkpoints=())]
+            done.add(node)
+        elif not node and list(map(program.shape, sources)) == [program.shape(own)]:
+            # A body is handed it.
+            steps.append(Step(sources, [own], functools.partial(_read, sources)))
+        else:
+            return None
     with jax.ensure_compile_time_eval():
-        steps = [dataclasses.replace(Step.of(node), checkpoints=()) for node in nodes]
         (array,) = run(steps, Frame(known), [value])
     return None if is_traced(array) else np.asarray(array)
+
+
+def _read(keys: Sequence[Hashable], frame: Frame) -> list[jax.Array]:
+    return [frame[key] for key in keys]
 
 
 def _run_inner(

@@ -58,6 +58,25 @@ def handed_indices(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
     return None
 
 
+def ranks_pairs(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
+    """The first mixing node whose indices are made from an outside array of pairs of examples.
+
+    Only one axis of an adjacency is gathered, so its `top_k` points into the whole batch.
+    """
+    program, (nodes, _) = trace.program, own_code(trace, unit)
+    made = {value for node in unit.nodes for value in node.outs}
+    stream = {value for found in unit.sums for value in (found.origin, found.shortcut)}
+    read = {value for node in nodes for value in node.ins} - made - stream
+    pairs = {value for value in read if program.shape(value).count(batch.rows) > 1}
+    for node in nodes:
+        is_indexed = node.name == ops.GATHER or node.name in ops.SCATTERS
+        if is_indexed and node in batch.mixing and node.ins[1] in pairs:
+            return node
+        if not pairs.isdisjoint(node.ins) and not program.does_work(node):
+            pairs.update(node.outs)
+    return None
+
+
 def _counts(program: Program, value: Value) -> bool:
     while node := program.made_by(value, *ops.KEEPS_NUMBERS):
         value = node.ins[0]

@@ -124,6 +124,15 @@ MASKS = {
     ),
     "floored, at a rate from x": lambda x: x + floored(f(x), jax.nn.sigmoid(x[:, :1, :1])),
     "or times zero": lambda x: x + jnp.where(random.bernoulli(KEY), y := f(x), 0 * y),
+    "from a table, in a scan": lambda x: lax.scan(
+        lambda h, w: (h + random.choice(KEY, jnp.array([0.0, 0.0, 3.0])) * f(h, w), None),
+        x,
+        W[None],
+    )[0],
+    "back from the result": lambda x: (y := x + f(x)) + random.bernoulli(KEY) * (x - y),
+    "or padding": lambda x: (
+        x + jnp.where(random.bernoulli(KEY, 0.2, (4, 1, 1)) | (x[..., :1] > 0), 0, f(x))
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -154,6 +163,10 @@ NOT_MASKS = {
     "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
     "of a modality": lambda x: x @ W + ((h := x @ W.T) + f(h)) * random.bernoulli(KEY),
     "before the block": lambda x: (h := drop_path(x)) + f(h),
+    "rate 0, with padding": lambda x: (
+        x + f(x) * (random.bernoulli(KEY, 1.0, (4, 1, 1)) & (x[..., :1] > 0))
+    ),
+    "a null condition": lambda x: x + f(x) * jnp.where(random.bernoulli(KEY), x, W[0]),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }

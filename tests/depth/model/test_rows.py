@@ -327,6 +327,12 @@ def test_indices_into_the_batch_are_followed_in_any_form(gather):
     assert_close(subset(model, x), W + factors(HALF, 0.5)[:, 0] * gather(x[1], f(W)))
 
 
+def test_neighbours_that_a_branch_picks_from_an_adjacency_are_places_in_the_whole_batch():
+    branch = lambda h, edges: f(h)[lax.top_k(edges, 1)[1][:, 0]]  # noqa: E731
+    got = subset(lambda x: x[0] + branch(*x), (X, W))
+    assert_close(got, X + factors(HALF, 0.5) * branch(X, W))
+
+
 def test_a_branch_that_mixes_may_count_the_tokens_of_a_mask():
     model = lambda x: x[0] + f(x[0] - (x[0] * x[1]).sum((0, 1)) / x[1].sum())  # noqa: E731
     assert find_residuals(model, (X, X[..., :1] > 0))[0].rows == "mixed"

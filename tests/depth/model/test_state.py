@@ -773,3 +773,13 @@ def test_a_new_buffer_that_a_loop_fills_does_not_wipe_the_old_entries():
 
     assert "merges" in str(find_residuals(model, X, state=jnp.ones(3)))
     assert gated(model, X, state=jnp.ones(3), gates=GATES)[1][1] == 1
+
+
+def test_a_merged_record_is_refused_if_written_in_place_or_merged_with_unchosen_layers():
+    def model(h, state):
+        h, digits = terms(h)
+        return h, state.at[0].set(sum(digits) / 3)
+
+    for where in (None, lambda found: found.index == 2):
+        with pytest.raises(ValueError, match="would be stale"):
+            gated(model, X, state=jnp.ones(2), where=where)
