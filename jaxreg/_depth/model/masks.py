@@ -112,7 +112,8 @@ def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tup
     program = trace.program
     for node in _with_calls(graph, choices):
         is_written = node.name in ops.SCATTERS and choices.picks_examples(node)
-        if not (is_written or choices.drops(node)):
+        has_mask = node.name == ops.MUL and any(map(choices.mask_on_factor, node.ins))
+        if not (is_written or has_mask or choices.drops(node)):
             continue
         for value, other in _alternatives(trace, node, choices):
             common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn
@@ -154,7 +155,8 @@ def _added_to(trace: Trace, value: Value) -> Iterator[Value]:
     for sink in trace.program.sinks[value]:
         user = trace.program.maker.get(sink)
         is_result = user and user.name in ops.CALLS and value not in user.ins  # Of its body.
+        is_scaled = user and user.name == ops.MUL
         if user and user.name in (ops.ADD, ops.SUB):
             yield from (other for other in user.ins if other != value)
-        elif is_result or root(trace, sink) == root(trace, value):
+        elif is_result or is_scaled or root(trace, sink) == root(trace, value):
             yield from _added_to(trace, sink)

@@ -184,7 +184,7 @@ class _Search:
         if branch not in trace.from_x:
             return None
         reason = None
-        for origin in self._origins(shortcut):
+        for origin in self._origins_and_terms(shortcut):
             path = between(trace, origin, branch)
             if not any(map(program.does_work, path)):
                 if path and node.name == ops.ADD:
@@ -220,6 +220,16 @@ class _Search:
                 shortcut = terms[0]
             else:
                 return
+
+    def _origins_and_terms(self, shortcut: Value) -> Iterator[Value]:
+        """Those, and then `h` if the last is `h + c` as the first part of `h + c + f(h)`."""
+        origins = list(self._origins(shortcut))
+        yield from origins
+        node = self.program.made_by(origins[-1], ops.ADD)
+        if node and sum(map(self.trace.is_main, self.program.users[origins[-1]])) == 1:
+            terms = (v for v in node.ins if self.program.size(v) == self.program.size(shortcut))
+            for term in sorted(self.trace.from_x.intersection(terms), reverse=True):
+                yield from self._origins(term)
 
     def _bars(self, node: Node, origin: Value) -> bool:
         """Whether it is another layer, or adds the origin to something else."""

@@ -8,7 +8,6 @@ Masking is always right, so each test here errs towards it. There are three ways
 - It is handed a total over the whole batch, such as a count of tokens to divide its own sum by.
 """
 
-import math
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
 import jax
@@ -17,7 +16,7 @@ import numpy as np
 from jaxreg._depth.model.batch import Batch
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
-from jaxreg._depth.model.paths import ends_along
+from jaxreg._depth.model.paths import ends_along, source_of
 from jaxreg._depth.model.retracing import Twin, own_code
 from jaxreg._depth.model.steps import constant
 from jaxreg._depth.model.tracing import Trace
@@ -202,12 +201,23 @@ def _fits_to_batch(
     for one, two in zip(node.ins, other.ins, strict=False):  # NumPy may have cut it already.
         if one in program.known and any(_varies(program, one, a) for a in changed(one, two)):
             return True
+    if node.name == ops.WHILE or node.name in ops.UNCOUNTED:
+        # It cannot be seen to pair the rows of its operands, so it is taken to.
+        pairs = zip(node.ins, other.ins, strict=False)
+        shrinks = {bool(changed(*pair)) for pair in pairs if program.shape(pair[0])[:1] == (rows,)}
+        return shrinks == {True, False}
     if not node.ins or trace.reads_x(node) or changed(node.ins[0], other.ins[0]):
         return False
     source, (out, *_) = program.shape(node.ins[0]), node.outs
     axes = changed(out, other.outs[0])
     if node.name == ops.BROADCAST:  # As in `repeat(array, batch // len(array))`.
-        return math.prod(source) > 1 and any(program.shape(out)[axis] % rows for axis in axes)
+        shape, reshapes = (
+            program.shape(out),
+            (u for u in program.users[out] if u.name == ops.RESHAPE),
+        )
+        is_merged = any(len(program.shape(user.outs[0])) < len(shape) for user in reshapes)
+        is_array = program.size(source_of(program, out, ops.KEEPS_NUMBERS)) > 1
+        return is_merged and is_array and any(shape[axis] % rows for axis in axes)
     if node.name == ops.GATHER:
         return _differs_by_row(program, node.ins[1], changed(node.ins[1], other.ins[1]), rows)
     if node.name == ops.TILE:

@@ -678,3 +678,15 @@ def test_layers_that_are_picked_from_a_larger_stack_do_not_repeat():
         return lax.scan(lambda h, w: (h + f(h, w), None), x + f(x), weights)[0]
 
     assert [found.repeats for found in find_residuals(model, X)] == [False] * 3
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_an_input_that_is_added_before_each_branch_is_part_of_the_shortcut(is_scanned):
+    def model(x, g=None):
+        if is_scanned and g is None:
+            return lax.scan(lambda h, w: (h + x + f(h, w), None), x, OTHERS)[0]
+        return functools.reduce(lambda h, i: h + x + on(g, i, f(h, OTHERS[i])), range(3), x)
+
+    gates = np.array([HALF, ~HALF, HALF])
+    got = jax.jit(lambda x: gated(model, x, gates=gates, rate=0.5, mode="subset"))(X)
+    assert_close(got, model(X, factors(gates, 0.5)))

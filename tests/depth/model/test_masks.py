@@ -133,6 +133,9 @@ MASKS = {
     "or padding": lambda x: (
         x + jnp.where(random.bernoulli(KEY, 0.2, (4, 1, 1)) | (x[..., :1] > 0), 0, f(x))
     ),
+    "blended, with padding": lambda x: (
+        x + (random.bernoulli(KEY, 0.8, (4, 1, 1)) * (1.0 * (x[..., :1] > 0))) * (x + f(x) - x)
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),

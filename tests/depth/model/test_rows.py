@@ -333,6 +333,17 @@ def test_neighbours_that_a_branch_picks_from_an_adjacency_are_places_in_the_whol
     assert_close(got, X + factors(HALF, 0.5) * branch(X, W))
 
 
+def test_a_callback_that_is_handed_a_closure_with_a_row_for_each_example_is_masked():
+    branch = lambda h: jax.pure_callback(lambda a, c: a * c[: len(a)], jax.typeof(h), h, X)  # noqa: E731
+    assert_close(subset(lambda h: h + branch(h), X), X + factors(HALF, 0.5) * X * X)
+
+
+def test_a_branch_may_mix_the_examples_in_groups():
+    norm = jax.vmap(lambda group: group - group.mean(0) + W[0])
+    model = lambda h: h + norm(f(h).reshape(-1, 2, 4, 4)).reshape(h.shape)  # noqa: E731
+    assert find_residuals(model, X)[0].rows == "mixed"
+
+
 def test_a_branch_that_mixes_may_count_the_tokens_of_a_mask():
     model = lambda x: x[0] + f(x[0] - (x[0] * x[1]).sum((0, 1)) / x[1].sum())  # noqa: E731
     assert find_residuals(model, (X, X[..., :1] > 0))[0].rows == "mixed"
