@@ -28,6 +28,7 @@ from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
 from jaxreg._depth.model.table import Group, Where
 from jaxreg._jax.remat import Remat
+from jaxreg.nnx._attributes import follow_attributes
 
 
 # fmt: off
@@ -297,46 +298,9 @@ def _lifted(
 
     out, after = carry(pure, state)
     for copy in copies[:1]:  # Later traces may be of other batch sizes.
-        _follow_attributes(nodes, copy)
+        follow_attributes(nodes, copy, after)
     nnx.update(nodes, changed(state, after))
     return out
-
-
-def _follow_attributes(nodes: object, copy: object) -> None:
-    """Does what `fn` did to the copy and `nnx.update` cannot: sets a flag, or pops a variable."""
-    copied = dict(nnx.iter_graph(copy))
-    for path, node in list(nnx.iter_graph(nodes)):
-        if not (isinstance(node, nnx.Module) and isinstance(copied.get(path), nnx.Module)):
-            continue
-        before, after = vars(node), vars(copied[path])
-        for name in before.keys() - after.keys():
-            delattr(node, name)
-        for name, value in after.items():
-            old = before.get(name, node)
-            if _is_plain(value) and not (_is_plain(old) and old == value):
-                setattr(node, name, value)
-            elif old is None and isinstance(value, jax.Array | nnx.Variable):
-                delattr(node, name)  # `nnx.update` adds an attribute, but replaces no None.
-            elif name in before and _outline(value) != _outline(old):
-                raise ValueError(
-                    f"fn changes the structure of the attribute {name!r} of {type(node).__name__}, "
-                    "which a gate cannot carry out. Keep that value in an nnx.Variable."
-                )
-
-
-def _outline(value: object) -> object:
-    """A list, a tuple or a dict without its arrays and modules. Anything else has none."""
-    if isinstance(value, dict):
-        return {key: _outline(own) for key, own in value.items()}
-    if isinstance(value, tuple | list):
-        return list(map(_outline, value))
-    return value if _is_plain(value) else None
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, int | float | str)
 
 
 def _parts(module: object) -> list[object]:

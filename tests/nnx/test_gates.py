@@ -231,15 +231,17 @@ def test_a_flag_that_the_model_sets_and_a_variable_that_it_pops_reach_the_module
     class Model(Branch):
         def __call__(self, x):
             self.is_ready, self.prefix, self.last = True, None, x.mean()
+            self.total += x.sum()
             return x + super().__call__(x), nnx.pop(self, nnx.Intermediate)["old"][...]
 
     model = Model(nnx.Rngs(0))
     model.is_ready, model.old = False, nnx.Intermediate(jnp.ones(()))
     model.prefix, model.last = nnx.data(X), nnx.data(None)
+    model.total = nnx.data(0.0)
     options = {"rate": 0.5, "mode": "subset", "deterministic": False}
     assert ours.gate_residuals(KEY, Model.__call__, model, X, **options)[1] == 1
     assert model.is_ready and model.prefix is None and not hasattr(model, "old")
-    assert_close(jax.jit(lambda model: model.last)(model), X.mean())
+    assert_close(jax.jit(lambda own: (own.last, own.total))(model), (X.mean(), X.sum()))
 
 
 def test_a_dict_of_arrays_that_gets_other_keys_is_refused():
@@ -250,7 +252,18 @@ def test_a_dict_of_arrays_that_gets_other_keys_is_refused():
 
     model = Model(nnx.Rngs(0))
     model.records = nnx.data({"old": jnp.ones(())})
-    with pytest.raises(ValueError, match="structure of the attribute 'records'"):
+    with pytest.raises(ValueError, match="attribute 'records' of Model"):
         ours.gate_residuals(
             KEY, Model.__call__, model, X, rate=0.5, mode="batch", deterministic=False
         )
+
+
+def test_an_array_in_a_new_attribute_is_never_lost_in_silence():
+    class Model(Branch):
+        def __call__(self, x):
+            self.loss = x.sum()
+            return x + super().__call__(x)
+
+    model, options = Model(nnx.Rngs(0)), {"rate": 0.5, "mode": "batch", "deterministic": False}
+    with pytest.raises(ValueError, match=r"attribute 'loss' of Model.* nnx.Variable"):
+        ours.gate_residuals(KEY, Model.__call__, model, X, **options)
