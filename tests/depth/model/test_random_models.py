@@ -176,7 +176,9 @@ class Trial:
         all_rates = np.zeros(len(self.gated), np.float32)
         all_gates[self.gated] = gates.reshape(len(gates), -1).repeat(call.group, axis=0)
         all_rates[self.gated] = rates.repeat(call.group)
-        sees_fewer = call.mode == "subset" and self.model.mixes
+        # A closure fixes the batch size, so a mixing branch beside it is masked.
+        is_fixed = "conditioned_by_closure" in self.model.parts
+        sees_fewer = call.mode == "subset" and self.model.mixes and not is_fixed
         kept_rows = tuple(all_gates.sum(1).tolist()) if sees_fewer else None
         return self._twin(self.params, self.x, self.state, all_gates, all_rates, kept_rows)
 
