@@ -262,3 +262,15 @@ def test_the_coming_versions_of_checkpoint_and_custom_jvp(flag):
 def test_fixed_depth_refuses_traced_rates():
     with pytest.raises(TypeError, match="concrete rates"):
         jax.jit(lambda rates: scan_layers(KEY, layer, W, X, **FIXED | {"rates": rates}))(RATES)
+
+
+def test_devices_with_keys_of_their_own_return_the_gates_that_ran():
+    def on_device(key):
+        options = {"rates": [0.4] * 6, "mode": "batch", "scaling": "none"}
+        options |= {"deterministic": False, "axis_name": "data", "return_gates": True}
+        layer = lambda digit, x, scale: x + scale * digit  # noqa: E731
+        return scan_layers(key, layer, 2.0 ** jnp.arange(6), jnp.zeros(1), **options)
+
+    own = jax.random.split(KEY, 4)
+    y, gates = jax.jit(jax.vmap(on_device, axis_name="data"))(own)
+    assert (y[:, 0] == gates @ 2.0 ** np.arange(6)).all()
