@@ -8,7 +8,7 @@ other work, or it is added three times in a row with nothing but plain work in b
 
 from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.paths import between, root
-from jaxreg._depth.model.sums import Sum, Sums
+from jaxreg._depth.model.sums import Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -16,7 +16,7 @@ from jaxreg._jax import jaxpr as ops
 def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
     doubtful: set[Sum] = set()
     for items in sums.items.values():
-        layers = {item.node if isinstance(item, Sum) else item for item in items}
+        layers = set(map(node_of, items))
         for found in (item for item in items if isinstance(item, Sum)):
             if found.is_only_added or _is_one_of_three(trace, found, layers):
                 doubtful.add(found)

@@ -11,12 +11,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from jaxreg._depth.model.graph import Graph, Value
 from jaxreg._depth.model.paths import source_of
-from jaxreg._depth.model.pieces import (
-    NO_SUMS,
-    Piece,
-    Pieces,
-    Splitter,
-)
+from jaxreg._depth.model.pieces import NO_SUMS, Piece, Pieces, Splitter
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
 from jaxreg._jax import jaxpr as ops

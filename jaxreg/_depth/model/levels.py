@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.paths import between, root
 from jaxreg._depth.model.reasons import ACROSS
-from jaxreg._depth.model.sums import Item, Sum, Sums
+from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -49,12 +49,12 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
 
     # A body comes before the graph around it, and an inner sum before the outer one.
     for graph, items in sums.items.items():
-        layers, chosen[graph] = {_node(item): item for item in items}, []
+        layers, chosen[graph] = {node_of(item): item for item in items}, []
         for outer in items:
             if isinstance(outer, Node):
                 chosen[graph].append(outer)
                 continue
-            needed = [item for item in chosen[graph] if _node(item) in outer.alone]
+            needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
             begun = _begun_inside(trace, outer, layers)
             inner = [item for item in needed if begun & _origins(item)]
             own_work = work([outer]) - work(needed)
@@ -114,9 +114,9 @@ def _on_other_inputs(
     trace: Trace, outer: Sum, needed: Sequence[Item], layers: Mapping[Node, Item]
 ) -> list[Item]:
     """Those of `needed` that owe nothing to the origin, and share nothing with other layers."""
-    aside = [item for item in needed if _node(item) not in outer.path]
+    aside = [item for item in needed if node_of(item) not in outer.path]
     aside = [item for item in aside if isinstance(item, Node) or outer.alone.issuperset(item.path)]
-    totals = {value for node in layers.keys() - set(map(_node, aside)) for value in node.outs}
+    totals = {value for node in layers.keys() - set(map(node_of, aside)) for value in node.outs}
     return [item for item in aside if totals.isdisjoint(_stream(trace, _origins(item), layers))]
 
 
@@ -146,16 +146,16 @@ def _ending_in(
     if not begun:
         return []
     on_the_way = set(between(trace, outer.origin, outer.branch))
-    others = [item for item in items if _node(item) not in on_the_way]
+    others = [item for item in items if node_of(item) not in on_the_way]
     streams = {value for item in others for value in _origins(item)}
-    totals = {value for item in set(standing).intersection(others) for value in _node(item).outs}
+    totals = {value for item in set(standing).intersection(others) for value in node_of(item).outs}
 
     def is_alone_on_stream(item: Item) -> bool:
         starts = _origins(item)  # It comes back to these in the next step of a scan.
-        goes_on = (streams | starts) & _carried_to(trace, graph, _node(item), outer)
+        goes_on = (streams | starts) & _carried_to(trace, graph, node_of(item), outer)
         return not goes_on and totals.isdisjoint(_terms(trace, starts, outer))
 
-    return [item for item in begun if _node(item) in on_the_way and is_alone_on_stream(item)]
+    return [item for item in begun if node_of(item) in on_the_way and is_alone_on_stream(item)]
 
 
 def _carried_to(trace: Trace, graph: Graph, node: Node, outer: Sum) -> set[Value]:
@@ -182,10 +182,6 @@ def _terms(trace: Trace, values: Collection[Value], outer: Sum) -> set[Value]:
             if node := trace.program.made_by(term, ops.ADD):
                 waiting += node.ins
     return terms
-
-
-def _node(item: Item) -> Node:
-    return item.node if isinstance(item, Sum) else item
 
 
 def _origins(item: Item) -> set[Value]:

@@ -95,10 +95,8 @@ def ends_along(program: Program, value: Value, axis: int, count: int, run: int =
         if node and (node.name in (HAND_ON, ops.TILE) or node.name in ops.RELABELS):
             waiting.append((node.ins[node.outs.index(value)], axis, run))
         elif node and node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
-            stride, shape = (
-                run * math.prod(program.shape(value)[axis + 1 :]),
-                program.shape(node.ins[0]),
-            )
+            stride = run * math.prod(program.shape(value)[axis + 1 :])
+            shape = program.shape(node.ins[0])
             for own, length in enumerate(shape):
                 step = math.prod(shape[own + 1 :])
                 if stride < step * length and step < stride * count:

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, ends_along, source_of
-from jaxreg._depth.model.sums import Item, Sum, Sums
+from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import arrays_of, is_noise, names_of, weights_of
 from jaxreg._jax import jaxpr as ops
@@ -135,7 +135,7 @@ def _applied_again(
         if not uses or min(map(len, uses)) < 2:
             continue
         stream = [item.origin] if isinstance(item, Sum) else item.ins
-        after = program.downstream(_last(item).outs, stop=graph.outputs) - set(_last(item).outs)
+        after = program.downstream(node_of(item).outs, stop=graph.outputs) - set(node_of(item).outs)
         before = program.upstream(stream, stop=graph.inputs)
         for side in (after, before):
             if all(any(side.intersection(node.outs) for node in nodes) for nodes in uses):
@@ -186,7 +186,7 @@ def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
     for item in sums.items[body]:
         weights = weights_of(trace, _nodes(item))
         applied = weights or weights_of(trace, body.nodes) | arrays_of(trace, _all_nodes(item))
-        is_carried = not _made_from(body, set(_last(item).outs)).isdisjoint(carry)
+        is_carried = not _made_from(body, set(node_of(item).outs)).isdisjoint(carry)
         # Beside weights that all steps share, what changes may be an input, such as noise.
         if is_carried and (applied.isdisjoint(own) or (may_be_time and weights - own)):
             yield item
@@ -198,7 +198,3 @@ def _nodes(item: Item) -> list[Node]:
 
 def _all_nodes(item: Item) -> list[Node]:
     return [*item.path, *item.alone] if isinstance(item, Sum) else [item]
-
-
-def _last(item: Item) -> Node:
-    return item.node if isinstance(item, Sum) else item

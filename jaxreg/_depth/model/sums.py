@@ -73,6 +73,10 @@ class Sum:
 Item = Sum | Node
 
 
+def node_of(item: Item) -> Node:
+    return item.node if isinstance(item, Sum) else item
+
+
 @dataclasses.dataclass(frozen=True)
 class Sums:
     """The items of each graph that has any, and the other sums with the reason against each."""

@@ -77,9 +77,7 @@ def ranks_pairs(trace: Trace, batch: Batch, unit: Unit) -> Node | None:
 
 
 def _counts(program: Program, value: Value) -> bool:
-    while node := program.made_by(value, *ops.KEEPS_NUMBERS):
-        value = node.ins[0]
-    return program.made_by(value, ops.IOTA) is not None
+    return program.made_by(source_of(program, value, ops.KEEPS_NUMBERS), ops.IOTA) is not None
 
 
 def spreads_indices(trace: Trace, batch: Batch, unit: Unit, twin: Twin) -> Node | None:
@@ -110,10 +108,10 @@ def reads_rows_by_place(trace: Trace, batch: Batch, unit: Unit, twin: Twin, rows
     """
     if any(batch.wanted(value) for value, layout in twin.inputs.values() if layout is None):
         return True
-    lookups = _counted_lengths(trace, unit, batch.rows)
-    if not lookups.isdisjoint(_counted_lengths(twin.trace, twin.unit, rows)):
-        return True
     program, (nodes, _) = trace.program, own_code(trace, unit)
+    lookups = _counted_lengths(trace, nodes, batch.rows)
+    if not lookups.isdisjoint(_counted_lengths(twin.trace, twin.nodes, rows)):
+        return True
     for value in {value for node in nodes for value in node.ins if value in program.known}:
         if (layout := batch.wanted(value)) and _varies(program, value, layout.axis):
             return True
@@ -211,10 +209,8 @@ def _fits_to_batch(
     source, (out, *_) = program.shape(node.ins[0]), node.outs
     axes = changed(out, other.outs[0])
     if node.name == ops.BROADCAST:  # As in `repeat(array, batch // len(array))`.
-        shape, reshapes = (
-            program.shape(out),
-            (u for u in program.users[out] if u.name == ops.RESHAPE),
-        )
+        shape = program.shape(out)
+        reshapes = (user for user in program.users[out] if user.name == ops.RESHAPE)
         is_merged = any(len(program.shape(user.outs[0])) < len(shape) for user in reshapes)
         is_array = program.size(source_of(program, out, ops.KEEPS_NUMBERS)) > 1
         return is_merged and is_array and any(shape[axis] % rows for axis in axes)
@@ -226,18 +222,18 @@ def _fits_to_batch(
     return node.name == ops.RESHAPE and bool(axes)
 
 
-def _varies(program: Program, constant: Value, axis: int) -> bool:
-    array = program.known[constant]
-    if is_traced(array) or not program.has_dtype(constant, np.generic):
+def _varies(program: Program, known: Value, axis: int) -> bool:
+    array = program.known[known]
+    if is_traced(array) or not program.has_dtype(known, np.generic):
         return True
     each = np.moveaxis(np.asarray(array), axis, 0)
     return bool((each != each[:1]).any())
 
 
-def _counted_lengths(trace: Trace, unit: Unit, rows: int) -> set[ops.Shape]:
+def _counted_lengths(trace: Trace, nodes: Iterable[Node], rows: int) -> set[ops.Shape]:
     """For each lookup in an outside array that counts to `rows`, the lengths of its axes."""
     program, lengths = trace.program, set[ops.Shape]()
-    for node, _ in _with_runs(own_code(trace, unit)[0]):
+    for node, _ in _with_runs(nodes):
         if node.name == ops.GATHER and node.ins[0] not in trace.from_x:
             numbers = _integers_behind(program, node.ins[1])
             counts = (v for v in numbers if v in program.known or program.made_by(v, ops.IOTA))
