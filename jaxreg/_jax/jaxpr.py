@@ -35,7 +35,7 @@ JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
 CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
-DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
+SORT, DROPOUT, ASSEMBLE = "sort", "jaxreg_dropout", "jaxreg_assemble"
 
 # A body takes the operands one for one, but for the index of a cond.
 CALLS = {COND, CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP}
@@ -48,6 +48,8 @@ CASTS = {CONVERT, "reduce_precision"}
 MOVES = {RESHAPE, TRANSPOSE, SQUEEZE, BROADCAST}
 # The result holds the numbers of the operand.
 KEEPS_NUMBERS = RELABELS | CASTS | MOVES
+# The same, and no two axes become one.
+SPREADS = KEEPS_NUMBERS - {RESHAPE}
 # Each entry of a result is an entry of the first operand.
 PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", TILE}
 # The result is zero if any operand is.
@@ -58,8 +60,7 @@ ROUNDS = {FLOOR, "ceil", "round"}
 ROUNDINGS = ROUNDS | {SIGN}
 # Such functions make the levels of a schedule, and no mask.
 CURVES = {"sqrt", "rsqrt", "pow", "exp", "exp2", "expm1", "log", "log1p", "logistic", "sin", "cos"}
-SORTS = {"top_k", "sort"}  # A result has entries of the operand in its place, if there is one.
-RANKINGS = SORTS | {"argmax", "argmin"}
+RANKINGS = {SORT, "top_k", "argmax", "argmin"}
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
 FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
@@ -90,6 +91,8 @@ ELEMENTWISE = {
     *("lgamma", "digamma", "polygamma", "igamma", "igammac", "bessel_i0e", "bessel_i1e"),
     *("real", "imag", "complex", "conj", "random_fold_in"),
 }
+# Entries of one operand are combined with entries of another.
+PAIRINGS = ELEMENTWISE | PRODUCTS
 # Elementwise too, but unknown to the oldest JAX.
 NEWER = {"one_minus_square", "log2", "fma", "fmuladd", "polynomial", "xla_metadata_value"}
 
@@ -514,7 +517,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_removing("dimensions"), SQUEEZE, "reduce"),
     **_each(_along("axis"), "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
     **_each(_along("axis"), "split", "top_k"),
-    **_each(_along("dimension"), CONCATENATE, "sort", IOTA),
+    **_each(_along("dimension"), CONCATENATE, SORT, IOTA),
     **_each(_whole_axes, "slice", "dynamic_slice", TILE),
     **_each(_in_place(_pooled_axes), *POOLINGS),
     **_each(_scatter, *SCATTERS),

@@ -383,6 +383,14 @@ class Program:
         return placed
 
 
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each followed by those in its bodies."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from with_bodies(body.nodes)
+
+
 def formula_of(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
     """The definition of one of jaxreg's own primitives."""
     with eqn.ctx.manager:

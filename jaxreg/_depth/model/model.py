@@ -34,17 +34,13 @@ from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.pieces import Piece
 from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
-from jaxreg._depth.model.retracing import Twin
+from jaxreg._depth.model.retracing import Code, Twin
 from jaxreg._depth.model.sums import Sum, find_sums
 from jaxreg._depth.model.tracing import Call, Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
 
 UNCHOSEN = -1  # Among the gates of merged state.
-_HANDED_INDICES = (
-    "it mixes the examples at {}, with values from outside the branch that may be indices into "
-    "the batch"
-)
 _NOT_BY_ROWS = (
     "it mixes the examples, and reads or writes an array whose size follows the batch but whose "
     "rows are not the examples"
@@ -309,38 +305,18 @@ class Division:
         return self._twins[unit, rows]
 
     def _twin(self, unit: Unit, rows: int) -> Twin | str:
-        for find in (whole_batch.handed_indices, whole_batch.ranks_pairs):
-            if node := find(self.trace, self.batch, unit):
-                return _HANDED_INDICES.format(node.source)
+        code = Code.of(self.trace, self.batch, self.plan, unit)
+        if handed := whole_batch.handed_indices(code):  # That needs no second trace.
+            return handed
         if rows not in self._smaller:
             self._smaller[rows] = self._traced_on(rows)
         if isinstance(smaller := self._smaller[rows], str):
             return smaller
         other, labels = smaller
-        twin = other.plan.all_units()[self.plan.all_units().index(unit)]
-        matched = retracing.match(
-            self.trace,
-            self.batch,
-            unit,
-            self._by_label,
-            other.trace,
-            other.plan,
-            twin,
-            labels,
-            rows,
-        )
-        if not matched:
-            return _NOT_BY_ROWS
-        if node := whole_batch.spreads_indices(self.trace, self.batch, unit, matched):
-            return _HANDED_INDICES.format(node.source)
-        if whole_batch.reads_rows_by_place(self.trace, self.batch, unit, matched, rows):
-            return (
-                "it mixes the examples, and reads an array from outside by the number of each "
-                "row. Put that array in x"
-            )
-        if whole_batch.handed_total(self.trace, self.batch, self.plan, unit, matched):
-            return "it mixes the examples, and is handed a total over the whole batch from outside"
-        return matched
+        own = other.plan.all_units()[self.plan.all_units().index(unit)]
+        other_code = Code.of(other.trace, other.batch, other.plan, own)
+        twin = retracing.match(code, other_code, self._by_label, labels)
+        return (whole_batch.dependence(code, twin) or twin) if twin else _NOT_BY_ROWS
 
     @functools.cached_property
     def _by_label(self) -> dict[Hashable, Value]:

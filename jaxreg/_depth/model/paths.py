@@ -110,6 +110,10 @@ def ends_along(program: Program, value: Value, axis: int, count: int, run: int =
             waiting += ((operand, own, run) for operand, own in pairs if own is not None)
         elif node and node.bodies and (mapped := _with_axis(program, node.ins, axis, count)):
             waiting += ((operand, axis, run) for operand in mapped)  # A call under vmap.
+        elif not node and list(map(program.shape, program.sources[value])) == [
+            program.shape(value)
+        ]:
+            waiting.append((program.sources[value][0], axis, run))  # A body is handed it.
         else:
             ends.add(value)
     return ends

@@ -13,50 +13,87 @@ branch whose smaller trace fails or does not fit is masked.
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jaxreg._depth.model.batch import Batch, Layout
-from jaxreg._depth.model.graph import Graph, Node, Value
+from jaxreg._depth.model.graph import Graph, Node, Value, with_bodies
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.tracing import Trace
 
 
 @dataclasses.dataclass(frozen=True)
-class Twin:
-    """A unit of the smaller trace. Its `inputs` are values of the first, perhaps gathered."""
+class Code:
+    """A unit of one trace, with the nodes that make its inputs without `x`.
+
+    Attributes:
+      nodes: Those and the unit's own, in order.
+      inputs: What they still read, other than constants.
+    """
 
     trace: Trace
+    batch: Batch
     plan: Plan
     unit: Unit
     nodes: Sequence[Node]
+    inputs: Sequence[Value]
+
+    @classmethod
+    def of(cls, trace: Trace, batch: Batch, plan: Plan, unit: Unit) -> "Code":
+        program, nodes, inputs = trace.program, set(unit.nodes), set()
+        waiting = [*(value for node in unit.nodes for value in node.ins), *unit.writes]
+        while waiting:
+            value = waiting.pop()
+            maker = program.maker.get(value)
+            if value in program.known or maker in nodes:
+                continue
+            is_fixed = not maker or trace.reads_x(maker) or maker.has_effects
+            if is_fixed or value in trace.from_draws:
+                inputs.add(value)
+            elif maker:
+                nodes.add(maker)
+                waiting += maker.ins
+        # A node with no result has only an effect, and can wait until the end.
+        in_order = sorted(nodes, key=lambda node: min(node.outs, default=np.inf))
+        return cls(trace, batch, plan, unit, in_order, sorted(inputs))
+
+    @functools.cached_property
+    def streams(self) -> set[Value]:
+        """The inputs that its branches are functions of."""
+        own = {value for found in self.unit.sums for value in (found.origin, found.shortcut)}
+        return own.intersection(self.inputs)
+
+    @functools.cached_property
+    def values(self) -> set[Value]:
+        """All that it reads or computes, in its bodies too."""
+        nodes = list(with_bodies(self.nodes))
+        ends = (v for node in nodes for body in node.bodies for v in (*body.inputs, *body.outputs))
+        return {*ends, *(value for node in nodes for value in (*node.ins, *node.outs))}
+
+    def reached(
+        self, starts: Iterable[Value], passes: Callable[[Value, Value], bool] = lambda *_: True
+    ) -> set[Value]:
+        """What the code makes of `starts`, by the steps for which `passes(operand, result)`."""
+        found, inputs = set(starts), set(self.inputs)
+        waiting = list(found)
+        while waiting:
+            value = waiting.pop()
+            sinks = self.values.intersection(self.trace.program.sinks[value]) - inputs - found
+            new = [sink for sink in sinks if passes(value, sink)]
+            found.update(new)
+            waiting += new
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Twin:
+    """The code of the smaller trace. Its `inputs` are values of the first, perhaps gathered."""
+
+    code: Code
     inputs: Mapping[Value, tuple[Value, Layout | None]]
-    values: Mapping[Value | None, Value]  # Its own for each of the first trace's, where they match.
-
-    def counterpart(self, node: Node) -> Node | None:
-        """Its node for one of the first trace."""
-        own = self.values.get(node.outs[0]) if node.outs else None
-        return None if own is None else self.trace.program.maker.get(own)
-
-
-def own_code(trace: Trace, unit: Unit) -> tuple[list[Node], list[Value]]:
-    """The unit's nodes and those that make its inputs without `x`, and the inputs that remain."""
-    program, nodes, inputs = trace.program, set(unit.nodes), set()
-    waiting = [*(value for node in unit.nodes for value in node.ins), *unit.writes]
-    while waiting:
-        value = waiting.pop()
-        maker = program.maker.get(value)
-        if value in program.known or maker in nodes:
-            continue
-        if maker and not (trace.reads_x(maker) or maker.has_effects or value in trace.from_draws):
-            nodes.add(maker)
-            waiting += maker.ins
-        else:
-            inputs.add(value)
-    # A node with no result has only an effect, and can wait until the end.
-    return sorted(nodes, key=lambda node: min(node.outs, default=np.inf)), sorted(inputs)
 
 
 def labels(trace: Trace, plan: Plan) -> dict[Value, Hashable]:
@@ -98,46 +135,39 @@ def _is_shared(array: jax.Array) -> bool:
 
 
 def match(
-    trace: Trace,
-    batch: Batch,
-    unit: Unit,
-    by_label: Mapping[Hashable, Value],
-    smaller: Trace,
-    smaller_plan: Plan,
-    twin: Unit,
-    twin_labels: Mapping[Value, Hashable],
-    rows: int,
+    code: Code, smaller: Code, by_label: Mapping[Hashable, Value], labels: Mapping[Value, Hashable]
 ) -> Twin | None:
-    """`twin` as a stand-in for `unit` on that many `rows`, if all that goes in and out fits."""
+    """`smaller` as a stand-in for `code`, if all that goes in and out fits.
+
+    `by_label` finds the values of the first trace, and `labels` names those of the smaller one.
+    """
+    batch, unit, twin = code.batch, code.unit, smaller.unit
+    programs = code.trace.program, smaller.trace.program
 
     def fits(value: Value, other: Value, layout: Layout | None) -> bool:
-        shape, types = trace.program.shape(value), (trace.program.types, smaller.program.types)
-        expected = layout.shrunk(shape, batch.rows, rows) if layout else shape
-        dtypes = [
-            getattr(own[v], "dtype", None) for own, v in zip(types, (value, other), strict=True)
-        ]
-        return smaller.program.shape(other) == expected and dtypes[0] == dtypes[1]
+        shape = programs[0].shape(value)
+        expected = layout.shrunk(shape, batch.rows, smaller.batch.rows) if layout else shape
+        types = programs[0].types[value], programs[1].types[other]
+        one, two = (getattr(own, "dtype", None) for own in types)
+        return programs[1].shape(other) == expected and one == two
 
     if len(unit.sums) != len(twin.sums) or len(unit.outs) != len(twin.outs):
         return None
     if not all(map(fits, unit.outs, twin.outs, layouts_of(batch, unit))):
         return None
-    nodes, wanted = own_code(smaller, twin)
-    available = set(own_code(trace, unit)[1])
     first, other = unit.sums[0], twin.sums[0]
     by_role = {other.shortcut: first.shortcut, other.origin: first.origin}
     inputs = {}
-    for value in wanted:
-        options = by_label.get(twin_labels.get(value)), by_role.get(value)
-        own = next((option for option in options if option in available), None)
+    for value in smaller.inputs:
+        options = by_label.get(labels.get(value)), by_role.get(value)
+        own = next((option for option in options if option in code.inputs), None)
         if own is None:
             return None
         layout = None if fits(own, value, None) else batch.wanted(own)
         if not fits(own, value, layout):
             return None
         inputs[value] = own, layout
-    values = {by_label.get(label): value for value, label in twin_labels.items()}
-    return Twin(smaller, smaller_plan, twin, nodes, inputs, values)
+    return Twin(smaller, inputs)
 
 
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:

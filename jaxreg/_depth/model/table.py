@@ -7,7 +7,7 @@ import inspect
 import itertools
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 import jax
@@ -15,7 +15,7 @@ import jax
 from jaxreg._core import checks
 from jaxreg._core.types import BranchState, Fn, Stream
 from jaxreg._depth.model.depth import Obstacle
-from jaxreg._depth.model.graph import Node, Value
+from jaxreg._depth.model.graph import Value, with_bodies
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.reasons import NO_WORK, UNWEIGHED
@@ -344,7 +344,7 @@ class Residuals(Sequence[FoundResidual]):
         # is not so for part of an activation, or for part of a branch, such as a rotary embedding.
         model = self._table.model
         residuals = {found for found, _ in model.residuals}
-        in_branches = {node for found in residuals for node in _with_bodies(found.path)}
+        in_branches = {node for found in residuals for node in with_bodies(found.path)}
         listed = (
             (node, reason)
             for node, reason in model.sums.passed_over
@@ -354,13 +354,6 @@ class Residuals(Sequence[FoundResidual]):
         counts = collections.Counter((node.source, reason) for node, reason in listed)
         lines = [f"- {n} at {_short(source)}: {reason}" for (source, reason), n in counts.items()]
         return ["Passed over:", *lines] if lines else []
-
-
-def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.bodies:
-            yield from _with_bodies(body.nodes)
 
 
 def _work_of_each(division: Division, unit: Unit) -> dict[Sum, float]:

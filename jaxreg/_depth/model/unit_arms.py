@@ -119,11 +119,11 @@ class UnitArms:
             return run(steps, frame, [key_of(*own) for own in wanted], unit.checkpoints)
         twin = division.twin(unit, fewer)
         assert not isinstance(twin, str)
-        own = Frame(twin.trace.program.known)
+        own = Frame(twin.code.trace.program.known)
         for value, (source, layout) in twin.inputs.items():
             own[value] = gather(frame[source], layout) if layout else frame[source]
-        edit = self._scaled(twin.unit, order.gather(jnp.asarray(kept), size))
-        return self._run(twin.unit, twin.nodes, own, edit)
+        edit = self._scaled(twin.code.unit, order.gather(jnp.asarray(kept), size))
+        return self._run(twin.code.unit, twin.code.nodes, own, edit)
 
     def _run(self, unit: Unit, nodes: Sequence[Node], frame: Frame, edit: Edit) -> list[jax.Array]:
         steps = [Step.of(node, edit) for node in nodes]

@@ -114,6 +114,12 @@ MIXED = {
     "another program": lambda h, w: jnp.stack([f(row + h[0], w) for row in h]),
     "its own numbering": lambda h, w: f(h, w)[jnp.arange(len(h)), ::-1],
     "a callback": on_the_host,
+    "an expert's bias for each sorted token": lambda h, w: (
+        f(h, w) + jnp.asarray(W)[h[:, 0].argmax(-1)[jnp.argsort(h[:, 0, 0])], None]
+    ),
+    "a large table that each trace builds": lambda h, w: jax.nn.standardize(
+        f(h, w) * jnp.cos(np.arange(2**17, dtype=np.float32))[:4], 0
+    ),
     "the same positions in each row": lambda h, w: jax.nn.standardize(
         f(h, w) * jnp.asarray(TABLE[0, :3])[jnp.tile(jnp.arange(4) % 3, (len(h), 1))], 0
     ),
@@ -180,7 +186,30 @@ MASKED = {
     "a closure's rows in a Python loop": lambda h, w: jnp.stack(
         [f(row, w) * jnp.asarray(X)[i] for i, row in enumerate(h)]
     ),
+    "a closure's rows in a while loop": lambda h, w: lax.while_loop(
+        lambda own: own[0] < len(h),
+        lambda own: (own[0] + 1, own[1].at[own[0]].mul(jnp.asarray(X)[own[0]])),
+        (0, f(h, w)),
+    )[1],
+    "a closure's rows by a one-hot": lambda h, w: (
+        f(h - h.mean(0), w) * (jax.nn.one_hot(jnp.arange(len(h)), 4) @ W)[:, None]
+    ),
+    "a closure's rows by a ranking": lambda h, w: (
+        f(h, w) * jnp.asarray(X)[lax.top_k(h[:, 0, 0], 2)[1]].sum(0)
+    ),
+    "a closure's rows in sorted order": lambda h, w: (
+        f(h, w) * jnp.asarray(X)[jnp.argsort(h[:, 0, 0])]
+    ),
+    "a vector for each half": lambda h, w: (
+        f(h - h.mean(0), w) * jnp.where(jnp.arange(len(h))[:, None, None] < 2, W[0], W[1])
+    ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
+    "a fixed batch size beside -1": lambda h, w: jax.nn.standardize(
+        f(h, w).reshape(4, -1, 2).cumsum(1).reshape(h.shape), 0
+    ),
+    "that, as the same shape": lambda h, w: (
+        f(h - h.mean(0), w).reshape(4, -1, 4).cumsum(1).reshape(h.shape)
+    ),
 }
 
 
@@ -318,8 +347,10 @@ def test_a_branch_that_mixes_may_read_a_mask_and_the_stream_of_another():
         lambda index, y: jnp.eye(len(y))[index] @ y,
         lambda index, y: (index[:, None] == np.arange(len(y))) @ y,
         lambda index, y: y[jnp.sort(index[:, None], 1)[:, 0]],
+        lambda index, y: jax.nn.one_hot(index, 9)[:, : len(y)] @ y,
+        lambda index, y: y[jax.nn.one_hot(index, 9).argmax(1)],
     ],
-    ids=["eye", "comparison", "sort"],
+    ids=["eye", "comparison", "sort", "cut one-hot", "one-hot and back"],
 )
 def test_indices_into_the_batch_are_followed_in_any_form(gather):
     model = lambda x: x[0] + gather(x[1], f(x[0]))  # noqa: E731
@@ -347,6 +378,15 @@ def test_a_branch_may_mix_the_examples_in_groups():
 def test_a_branch_that_mixes_may_count_the_tokens_of_a_mask():
     model = lambda x: x[0] + f(x[0] - (x[0] * x[1]).sum((0, 1)) / x[1].sum())  # noqa: E731
     assert find_residuals(model, (X, X[..., :1] > 0))[0].rows == "mixed"
+
+
+def test_a_branch_that_mixes_may_mask_by_lengths():
+    def model(x):
+        h, lengths = x
+        mask = (jnp.arange(4) < lengths[:, None])[..., None]
+        return h + jax.nn.standardize(f(h), (0, 1), where=mask)
+
+    assert find_residuals(model, (X, np.full(4, 3)))[0].rows == "mixed"
 
 
 def test_a_branch_that_mixes_may_look_up_its_tokens_and_positions():

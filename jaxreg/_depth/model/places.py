@@ -1,0 +1,179 @@
+"""Finds where a branch that mixes the examples may read an outside array by the place of a row.
+
+An example has another place in a smaller batch, so `array[:len(h)]` would give it another's entry.
+No list of such forms is needed. A value that does not come from the examples is *fixed* if the
+other trace computes the very same, and *sized* if it does not. Then two things must hold:
+
+- A sized value that holds an array is provably the same in every row, where it meets the examples.
+- A number that may be a row's place meets no fixed array. That is any count along the batch, and
+  any integer that is computed across the examples, such as an `argsort`.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+
+import jax
+import numpy as np
+
+from jaxreg._depth.model.batch import Layout
+from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value, with_bodies
+from jaxreg._depth.model.paths import ends_along, source_of
+from jaxreg._depth.model.retracing import Code, Twin
+from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import is_traced
+
+# From integers that are no places, these make none.
+_MAKE_NO_PLACES = {HAND_ON, ops.SORT, ops.STACK, ops.CONCATENATE}
+_MAKE_NO_PLACES |= ops.ELEMENTWISE | ops.KEEPS_NUMBERS | ops.PICKS | ops.OVERWRITES
+
+
+def read_by_place(code: Code, twin: Twin) -> Node | None:
+    """The first node that may do so, in either trace."""
+    whole = {other: own for other, (own, layout) in twin.inputs.items() if layout is None}
+    sides = _Side(code, {own: own for own in whole.values()}), _Side(twin.code, whole)
+    for side, other in (sides, sides[::-1]):
+        sized = side.sized(set(other.fingerprints.values()))
+        arrays = side.holding_arrays(sized)
+        nodes = (
+            *side.varying_by_row(arrays & sized),
+            *side.looked_up_by_place(arrays - sized, sized),
+        )
+        if nodes:
+            return nodes[0]
+    return None
+
+
+class _Side:
+    """One of the two traces. `whole` names the inputs that both get alike, and not by rows."""
+
+    def __init__(self, code: Code, whole: Mapping[Value, Hashable]) -> None:
+        self.code, self.program, self.whole = code, code.trace.program, whole
+        self.nodes = list(with_bodies(code.nodes))
+        self.from_rows = code.reached(set(code.inputs).difference(whole))
+        self.fingerprints = self._fingerprints()
+
+    def _fingerprints(self) -> dict[Value, Hashable]:
+        """For each value that is not from the rows, a hash of all that goes into it."""
+        program, found = self.program, dict[Value, Hashable]()
+        loops = {value: node for node in self.nodes for value in _changing_inputs(node)}
+        for value in sorted(self.code.values - self.from_rows):
+            node, loop = program.maker.get(value), loops.get(value)
+            own: Hashable = None
+            if value in self.whole or value in program.known:
+                own = self.whole[value] if value in self.whole else _content(program.known[value])
+                found[value] = hash((value in self.whole, own))
+                continue
+            if node:
+                own = node.name, node.outs.index(value), node.bodies == () and repr(node.params)
+            elif loop and loop.name == ops.SCAN:
+                own = loop.scan.length
+            elif loop and not self.from_rows.isdisjoint(loop.ins):
+                own = id(self)  # A `while` does not say how far it counts, so it is taken to differ.
+            found[value] = hash(
+                (own, program.shape(value), *map(found.get, program.sources[value]))
+            )
+        return found
+
+    def sized(self, others: set[Hashable]) -> set[Value]:
+        new = (value for value, own in self.fingerprints.items() if own not in others)
+        return self.code.reached(new) - self.from_rows
+
+    def holding_arrays(self, sized: set[Value]) -> set[Value]:
+        """What is not from the rows, and holds more than single numbers, counts and noise.
+
+        A sized value that the branch shares counts too: the rest of the model has its rows.
+        """
+        program, code = self.program, self.code
+        own = {value for node in code.unit.nodes for value in node.outs}
+        shared = {value for node in code.unit.nodes for value in node.ins} & sized - own
+        given = self.fingerprints.keys() & {*self.whole, *program.known}
+        listed = (n for n in self.nodes if n.name in (ops.STACK, ops.CONCATENATE))
+        starts = {
+            *(value for value in given if not (value in sized and _is_filled(program, value))),
+            *(node.outs[0] for node in listed if sized.isdisjoint(node.outs)),
+            *(value for value in shared if not _are_row_numbers(program, value)),
+        }
+        arrays = (v for v in starts if program.size(v) > 1 and program.has_dtype(v, np.generic))
+        draws = code.trace.draws
+        return code.reached(arrays, lambda _, sink: sink not in draws) - self.from_rows
+
+    def varying_by_row(self, arrays: set[Value]) -> Iterator[Node]:
+        """The nodes at which one of these sized arrays meets the rows, and may differ by row."""
+        program, batch = self.program, self.code.batch
+        for node in self.nodes:
+            if self.from_rows.isdisjoint(node.outs):
+                continue
+            # A body's nodes are checked in their turn, but it may also hand a value straight out.
+            read = [value for body in node.bodies for value in body.outputs] or node.ins
+            wants = [None] * len(read) if node.bodies else batch.wants.get(node, [None] * len(read))
+            for value, want in zip(read, wants, strict=True):
+                if value not in arrays or not program.has_dtype(value, np.generic):
+                    continue
+                if not self._is_alike_in_all_rows(value, want, arrays):
+                    yield node
+
+    def _is_alike_in_all_rows(self, value: Value, layout: Layout | None, sized: set[Value]) -> bool:
+        """Apart from noise. Where the rows are not known, only a plain broadcast is."""
+        if layout is None:
+            return source_of(self.program, value, ops.SPREADS) not in sized
+        ends = ends_along(self.program, value, layout.axis, self.code.batch.rows, layout.run)
+        return ends <= self.code.trace.draws
+
+    def looked_up_by_place(self, arrays: set[Value], sized: set[Value]) -> Iterator[Node]:
+        """The nodes at which one of these fixed arrays meets a number that may be a place."""
+        program, code = self.program, self.code
+        floats = filter(program.is_inexact, set(code.inputs).difference(self.whole))
+        activations = code.reached(floats, lambda _, sink: program.is_inexact(sink))
+
+        def stays_a_place(source: Value, sink: Value) -> bool:
+            node = program.maker.get(sink)
+            if node and node.name in ops.LOOKUPS and node.ins[0] in self.from_rows:
+                return source == node.ins[0]  # The rows' own entries come back.
+            if node and node.name == ops.SORT:
+                return source == node.ins[node.outs.index(sink)]
+            return sink not in activations and sink not in code.trace.draws
+
+        places = code.reached(self._places(sized), stays_a_place)
+        for node in self.nodes:
+            tables = [] if node.bodies else arrays.intersection(node.ins)
+            if tables and not places.isdisjoint(node.ins) and activations.isdisjoint(node.ins):
+                yield node
+            # A kernel cannot be seen to pair the rows of its operands, so it is taken to.
+            is_kernel = node.name in ops.UNCOUNTED and not self.from_rows.isdisjoint(node.ins)
+            if is_kernel and any(program.shape(own)[:1] == (code.batch.rows,) for own in tables):
+                yield node
+
+    def _places(self, sized: set[Value]) -> Iterator[Value]:
+        for node in self.nodes:
+            yield from sized.intersection(_changing_inputs(node))
+            if node.name == ops.IOTA:
+                yield from sized.intersection(node.outs)
+            elif not (node.bodies or node in self.code.batch.wants or node.name in _MAKE_NO_PLACES):
+                made = self.from_rows.intersection(node.outs)
+                yield from (value for value in made if self.program.has_dtype(value, np.integer))
+
+
+def _changing_inputs(node: Node) -> list[Value]:
+    """The carries of a loop, and the slices that it takes."""
+    if node.name == ops.SCAN:
+        return node.bodies[0].inputs[node.scan.shared :]
+    return node.bodies[-1].inputs[-len(node.outs) :] if node.name == ops.WHILE else []
+
+
+def _content(array: jax.Array) -> Hashable:
+    """A model may build a constant anew in each trace. An array on a device is not read."""
+    if is_traced(array) or isinstance(array, jax.Array | jax.Ref):
+        return id(array)
+    return np.shape(array), np.asarray(array).tobytes()
+
+
+def _is_filled(program: Program, value: Value) -> bool:
+    """Whether it is a constant whose entries are all equal."""
+    array = program.known.get(value)
+    if array is None or is_traced(array) or not program.has_dtype(value, np.generic):
+        return False
+    return len(np.unique(array)) < 2
+
+
+def _are_row_numbers(program: Program, value: Value) -> bool:
+    counts = program.made_by(source_of(program, value, ops.KEEPS_NUMBERS), ops.IOTA)
+    return counts is not None and program.has_dtype(value, np.integer)
