@@ -35,6 +35,7 @@ JIT, CHECKPOINT, SCAN, COND, WHILE = "jit", "remat2", "scan", "cond", "while"
 CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard_map"
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
+SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
 SORT, DROPOUT, ASSEMBLE = "sort", "jaxreg_dropout", "jaxreg_assemble"
 
 # A body takes the operands one for one, but for the index of a cond.
@@ -52,14 +53,15 @@ KEEPS_NUMBERS = RELABELS | CASTS | MOVES
 SPREADS = KEEPS_NUMBERS - {RESHAPE}
 # Each entry of a result is an entry of the first operand.
 PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", TILE}
+JOINS = {STACK, CONCATENATE}
 # The result is zero if any operand is.
 PRODUCTS = {MUL, MATMUL, CONVOLUTION}
 LOOKUPS = {"dynamic_slice", GATHER}
 COMPARISONS = {LT, LE, GT, GE, EQ, NE, "eq_to", "le_to", "lt_to"}
 ROUNDS = {FLOOR, "ceil", "round"}
 ROUNDINGS = ROUNDS | {SIGN}
-# Such functions make the levels of a schedule, and no mask.
-CURVES = {"sqrt", "rsqrt", "pow", "exp", "exp2", "expm1", "log", "log1p", "logistic", "sin", "cos"}
+# Of a random step, such functions make the level of a schedule.
+CURVES = {SQRT, "rsqrt", "pow", EXP, "exp2", "expm1", LOG, "log1p", LOGISTIC, "sin", "cos"}
 RANKINGS = {SORT, "top_k", "argmax", "argmin"}
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
@@ -74,6 +76,12 @@ TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", "argmax", "argmin",
 TOTALS |= {"psum", "psum_invariant", "pmax", "pmin"}  # Under vmap, these reduce an axis.
 # These combine the same entry of several devices, which may hold other examples there.
 COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+# The results are zero if all the operands are, other than indices and flags.
+KEEP_ZERO = {
+    *(*KEEPS_NUMBERS, *PICKS, *UPDATES, *COLLECTIVES, *ROUNDINGS, STOP_GRADIENT),
+    *(ADD, SUB, ADD_GRADIENTS, NEGATE, SELECT, STACK, CONCATENATE, REDUCE_SUM, "reduce_max"),
+    *("pad", "cumsum", "fft", "real", "imag", "complex", "conj", "abs", "square", "sqrt", "tanh"),
+}
 # Real work, of a size that the equation does not show.
 UNCOUNTED = {
     *(PALLAS, HIGH_LEVEL, "ffi_call", "call_exported", "pure_callback", "scaled_dot"),

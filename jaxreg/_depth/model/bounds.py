@@ -39,6 +39,11 @@ _MONOTONE: dict[str, Callable[..., float]] = {
     ops.MIN: min,
     ops.FLOOR: np.floor,
     ops.SIGN: np.sign,
+    ops.SQRT: np.sqrt,
+    ops.EXP: np.exp,
+    ops.LOG: np.log,
+    ops.LOGISTIC: lambda logit: 1 / (1 + np.exp(-logit)),
+    ops.CLAMP: lambda low, entry, high: min(max(entry, low), high),
     ops.LT: operator.lt,
     ops.LE: operator.le,
     ops.GT: operator.gt,
@@ -58,13 +63,20 @@ def bounds_of(program: Program, node: Node, value: Value, operands: list[Bounds]
         return (0, max(program.shape(value))) if name == ops.IOTA else widest
     (low, high), rule = operands[0], (_OF_BOOLEANS if is_boolean else {}).get(name)
     rule = rule or _MONOTONE.get(name)
-    if name in (ops.CONCATENATE, ops.STACK, ops.SELECT):
+    if name in (*ops.JOINS, ops.SELECT):
         cases = operands if name != ops.SELECT else operands[1:][int(low) : int(high) + 1]
         ends = [end for case in cases for end in case]
     elif name == ops.CONVERT and is_boolean:
         ends = [low != 0 and high != 0 and (low > 0 or high < 0), low != 0 or high != 0]
     elif name in ops.KEEPS_NUMBERS | ops.PICKS or name == HAND_ON:
         ends = [low, high]
+    elif name in (ops.EQ, ops.NE):
+        other = operands[1]
+        may_be_equal, must_be = (
+            low <= other[1] and other[0] <= high,
+            low == high == min(other) == max(other),
+        )
+        ends = [own == (name == ops.EQ) for own in (may_be_equal, must_be)]
     elif name == ops.OR and not is_boolean and len(set(operands[1])) == 1:
         ones = int(operands[1][0])  # JAX makes a uniform number by setting the exponent's bits.
         ends = [low + ones, high + ones] if 0 <= low <= high < ones & -ones else list(widest)

@@ -1,9 +1,9 @@
 """Says which nodes may zero or replace whole examples, by a random draw of the model's own.
 
-A *choice* is any value that comes from random bits through a comparison, a rounding, a sort or the
-like. A node drops examples if a choice scales or selects its other operand, and varies along no
-axis but the batch. It is harmless only if `bounds` on its value show that it always keeps, as those
-of a DropPath at rate 0 do.
+A *choice* is any value that comes from random bits through a comparison, a rounding, a clip, a sort
+or the like. A node drops examples if a choice scales or selects its other operand, and varies along
+no axis but the batch. It is harmless only if `bounds` on its value show that it always keeps, as
+those of a DropPath at rate 0 do.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxreg._depth.model.bounds import Bounds, bounds_of, range_of
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
+from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.steps import constant
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -33,6 +34,29 @@ def _makes_features(program: Program, node: Node) -> bool:
     return program.does_work(node) or (is_embedding and program.is_inexact(node.ins[0]))
 
 
+def _made_from(program: Program, value: Value) -> Sequence[Value]:
+    """A function with a custom derivative, such as a ReLU, gives what its body gives."""
+    node = program.made_by(value, ops.CUSTOM_JVP, ops.CUSTOM_VJP)
+    return [node.bodies[0].outputs[node.outs.index(value)]] if node else program.sources[value]
+
+
+def _stacked_parts(program: Program, value: Value) -> tuple[int, list[Value]]:
+    """The axis along which it is a stack, and its parts. What a scan stacks counts as one part."""
+    value = source_of(program, value, ops.RELABELS | ops.CASTS)
+    node = program.made_by(value, *ops.JOINS, ops.SCAN)
+    if node is None or node.name == ops.SCAN:
+        return 0, [value] if node and node.outs.index(value) >= node.scan.carried else []
+    axis, parts = ops.joined_axis(node.name, node.params), []
+    for part in node.ins:
+        if node.name == ops.STACK or program.shape(part)[axis] == 1:
+            parts.append(part)
+        elif (inner := _stacked_parts(program, part))[0] == axis and inner[1]:
+            parts += inner[1]
+        else:
+            return axis, []
+    return axis, parts
+
+
 class Choices:
     """What is `drawn` from random bits, and which of those values are choices, its `values`."""
 
@@ -41,8 +65,10 @@ class Choices:
         program = self._program = trace.program
         self._bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
         self._is_batched = any(len(program.shape(value)) > 1 for value in trace.x)
+        self._examples = max((own[0] for own in map(program.shape, trace.x) if own), default=1)
         self.drawn: set[Value] = set(self._bits)
         self.values: set[Value] = set()
+        self._switches: set[Value] = set()  # The choices that are made from yes or no alone.
         self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
         found, values = 0, sorted(program.downstream(self._bits) - self._bits)
         while found < len(self.drawn):  # A step of a scan may read what the last one drew.
@@ -52,7 +78,7 @@ class Choices:
 
     def _classify(self, value: Value) -> None:
         program, node = self._program, self._program.maker.get(value)
-        sources, name = program.sources[value], node.name if node else HAND_ON
+        sources, name = _made_from(program, value), node.name if node else HAND_ON
         if node and value in self._trace.from_x and _makes_features(program, node):
             return  # The input may be random too, as tokens that are masked at random are.
         drawn, noisy = self.drawn.intersection(sources), self._noisy.intersection(sources)
@@ -60,7 +86,7 @@ class Choices:
         data = {own for own in read if program.size(own) > 1 and program.is_inexact(own)}
         is_term, is_all_noisy = name in (ops.ADD, ops.SUB), data <= noisy
         is_rounded = name in ops.ROUNDS or not program.is_inexact(value)
-        is_picked = name in ops.COMPARISONS or (noisy and is_rounded)
+        is_picked = name in ops.COMPARISONS or (noisy and (is_rounded or self._is_clipped(value)))
         is_scaled = name == ops.DIV and sources[0] in self.values  # By a rate that `x` sets.
         # A straight-through gate is a hard choice plus terms that only carry a gradient.
         is_hard = is_term and is_all_noisy and not self.values.isdisjoint(drawn)
@@ -68,12 +94,16 @@ class Choices:
             self.drawn.add(value)
             if self._is_choice(value, name):
                 self.values.add(value)
+                if self._is_switch(value):
+                    self._switches.add(value)
         elif (drawn and is_term) or (noisy and is_all_noisy):
             self._noisy.add(value)
 
     def _is_choice(self, value: Value, name: str) -> bool:
-        program, sources = self._program, self._program.sources[value]
-        if name in ops.CURVES or (name in ops.LOOKUPS and not self._may_hold_masks(sources[0])):
+        program, sources = self._program, _made_from(self._program, value)
+        if name in ops.CURVES:
+            return not self._switches.isdisjoint(sources)
+        if name in ops.LOOKUPS and not self._may_hold_masks(sources[0]):
             return False
         drawn = [source for source in sources if source in self.drawn]
         is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
@@ -82,7 +112,25 @@ class Choices:
         if name == ops.SELECT and sources[0] in self.values:  # One fixed case is enough.
             is_chosen = [case in self.values or case not in self.drawn for case in sources[1:]]
         combine = any if name in (ops.ADD, ops.SUB, ops.MUL, ops.SELECT) else all
-        return name in _CHOOSES or is_rounded or combine(is_chosen)
+        return name in _CHOOSES or is_rounded or combine(is_chosen) or self._is_clipped(value)
+
+    def _is_switch(self, choice: Value) -> bool:
+        program, node = self._program, self._program.maker.get(choice)
+        chosen = self.values.intersection(_made_from(program, choice))
+        if program.has_dtype(choice, np.bool_) or (chosen and chosen <= self._switches):
+            return True
+        if node is None or node.name not in (*ops.ROUNDINGS, ops.REMAINDER):
+            return False
+        low, high = self._facts(choice)[0]
+        return high - low <= 1
+
+    def _is_clipped(self, value: Value) -> bool:
+        """Whether it is a smooth gate for each example, all of whose values below zero become 0."""
+        program, node = self._program, self._program.made_by(value, ops.MAX, ops.CLAMP)
+        if node is None or program.size(value) > self._examples:
+            return False
+        bounds = [self._facts(own)[0] for own in node.ins[:2]]
+        return (0, 0) in bounds and min(bounds)[0] < 0
 
     def _may_hold_masks(self, table: Value) -> bool:
         """Real numbers with no zero, or all different, are a schedule such as of noise levels."""
@@ -117,6 +165,8 @@ class Choices:
                 is_some and base not in self._trace.from_x
             )
             return is_whole and is_fixed and self.picks_examples(node)
+        if not self._trace.from_x.issuperset(self.picks_among(node)):
+            return True  # As in stack([zeros, y])[index].
         is_product = node.name in ops.PRODUCTS
         if not (is_product or node.name in (ops.SELECT, ops.COND)):
             return False
@@ -164,9 +214,43 @@ class Choices:
     def picks_examples(self, scatter: Node) -> bool:
         """Whether it adds to a random subset of the batch, as DINOv2's blocks do."""
         linked = {link.outs[0] for link in self._program.links(scatter)}
-        return (
-            scatter.ins[1] in self.drawn and (self._batch_axis(scatter.outs[0]) or 0) not in linked
-        )
+        is_random = scatter.ins[1] in self.drawn or self.is_shuffled(scatter.ins[0])
+        return is_random and (self._batch_axis(scatter.outs[0]) or 0) not in linked
+
+    def is_shuffled(self, value: Value) -> bool:
+        """Whether it holds some or all of the examples, in a random order."""
+        program = self._program
+        while node := program.made_by(value, *ops.KEEPS_NUMBERS, *ops.PICKS):
+            value = node.ins[0]
+            is_lookup = node.name in ops.LOOKUPS and value in self._trace.from_x
+            if is_lookup and self._chosen_axes(node, 0) == {self._batch_axis(value) or 0}:
+                return True
+        return False
+
+    def picks_among(self, node: Node) -> list[Value]:
+        """The parts of a stack, if a choice picks one of them for each example or for all."""
+        if node.name not in (*ops.LOOKUPS, *ops.PRODUCTS) or self.values.isdisjoint(node.ins):
+            return []
+        for place, stack in enumerate(node.ins):
+            axis, parts = _stacked_parts(self._program, stack)
+            if len(parts) and stack in self._trace.from_x - self.drawn:
+                chosen = self._chosen_axes(node, place)
+                if chosen - {self._batch_axis(stack)} == {axis}:
+                    return parts
+        return []
+
+    def _chosen_axes(self, node: Node, place: int) -> set[int]:
+        """The axes of that operand along which the node looks up a choice, or meets its changes."""
+        program, chosen = self._program, set[int | None]()
+        links = [link.ins for link in program.links(node)]
+        for i, choice in enumerate(node.ins):
+            if i != place and choice in self.values:
+                pairs = (*links, *ops.summed_axes(node.name, node.params))
+                chosen |= {own[place] for own in pairs if own[i] in self._facts(choice)[1]}
+                if node.name in ops.LOOKUPS:
+                    rank = len(program.shape(node.ins[place]))
+                    chosen |= set(range(rank)) - {own[place] for own in links}
+        return {axis for axis in chosen if axis is not None}
 
     def _facts(self, choice: Value) -> tuple[Bounds, frozenset[int]]:
         """Its bounds, and the axes along which it may vary. Each value is visited once."""

@@ -16,8 +16,6 @@ from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 
-_JOINS = ops.STACK, ops.CONCATENATE
-
 
 @dataclasses.dataclass(frozen=True)
 class Service:
@@ -154,7 +152,7 @@ def _copies(trace: Trace, leaf: Value) -> set[Value]:
         arrays = [own for own in sources if source_of(program, own, ops.CASTS) not in program.known]
         is_moved = program.holder(value) is not None or node.name == ops.SCAN
         is_last_touch = node.name in ops.ELEMENTWISE and len(arrays) == 1
-        if is_moved or (value not in trace.main and (is_last_touch or node.name in _JOINS)):
+        if is_moved or (value not in trace.main and (is_last_touch or node.name in ops.JOINS)):
             waiting += set(arrays) - copies
             copies.update(arrays)
     return copies

@@ -113,9 +113,15 @@ def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tup
     for node in _with_calls(graph, choices):
         is_written = node.name in ops.SCATTERS and choices.picks_examples(node)
         has_mask = node.name == ops.MUL and any(map(choices.mask_on_factor, node.ins))
-        if not (is_written or has_mask or choices.drops(node)):
-            continue
-        for value, other in _alternatives(trace, node, choices):
+        is_part = node.name == ops.CONCATENATE and any(map(choices.is_shuffled, node.ins))
+        parts = trace.from_x.intersection(choices.picks_among(node))
+        # To take the stream after a random step is to drop the later ones.
+        scans = (program.made_by(part, ops.SCAN) for part in parts)
+        yield from ((scan, node) for scan in scans if scan)
+        pairs = list(itertools.permutations(parts, 2))
+        if is_written or has_mask or is_part or choices.drops(node):
+            pairs += _alternatives(trace, node, choices)
+        for value, other in pairs:
             common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn
             own = program.upstream([value], stop={*common, *graph.inputs})
             held = own & common & program.upstream([other], stop=trace.worked)

@@ -9,7 +9,7 @@ drops by `choices` of its own. That makes a `Model`.
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
 For gates on rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer
-of them, unless it needs the `whole_batch`. `rewrite` runs it all.
+of them, unless it needs the `whole_batch` or reads rows by their `places`. `rewrite` runs it all.
 """
 
 import collections

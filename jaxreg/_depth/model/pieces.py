@@ -158,7 +158,7 @@ class Splitter:
             return self._carry(whole, node) if is_carry else self._slices(whole, node)
         if steps := self._steps(whole):
             return steps
-        if node.name in (ops.STACK, ops.CONCATENATE):
+        if node.name in ops.JOINS:
             pieces = self._joined(whole, node)
         elif node.name in (ops.ADD, ops.REDUCE_SUM) and whole.old is None:
             pieces = [self._piece(whole.graph, term, None) for term in node.ins]

@@ -67,7 +67,9 @@ class _Side:
             elif loop and loop.name == ops.SCAN:
                 own = loop.scan.length
             elif loop and not self.from_rows.isdisjoint(loop.ins):
-                own = id(self)  # A `while` does not say how far it counts, so it is taken to differ.
+                own = id(
+                    self
+                )  # A `while` does not say how far it counts, so it is taken to differ.
             found[value] = hash(
                 (own, program.shape(value), *map(found.get, program.sources[value]))
             )
@@ -86,7 +88,7 @@ class _Side:
         own = {value for node in code.unit.nodes for value in node.outs}
         shared = {value for node in code.unit.nodes for value in node.ins} & sized - own
         given = self.fingerprints.keys() & {*self.whole, *program.known}
-        listed = (n for n in self.nodes if n.name in (ops.STACK, ops.CONCATENATE))
+        listed = (n for n in self.nodes if n.name in ops.JOINS)
         starts = {
             *(value for value in given if not (value in sized and _is_filled(program, value))),
             *(node.outs[0] for node in listed if sized.isdisjoint(node.outs)),

@@ -137,7 +137,7 @@ class Reasons:
             return _OF_GRADIENTS if self.unrelated(graph, node) else None
         if node.name == ops.MUL:
             return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
-        if node.name not in (ops.STACK, ops.CONCATENATE):
+        if node.name not in ops.JOINS:
             return None
         axis = ops.joined_axis(node.name, node.params)
         terms = [i for i, value in enumerate(node.ins) if value in self.trace.from_x]

@@ -43,7 +43,10 @@ def _reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     counts = {value for value in inputs - trace.from_x if not program.is_inexact(value)}
     counters = (changing - trace.from_x) | program.downstream(counts, stop=body.outputs)
     lookups = (user for own in counters for user in program.users[own] if user.name in ops.LOOKUPS)
-    picked = {node.ins[0] for node in lookups} - changing
+    # A rollout carries a buffer that starts as `x`, and writes to it.
+    given = (own for own in inputs if program.sources[own][0] in trace.from_x)
+    buffers = {own for own in given if any(u.name in ops.UPDATES for u in program.users[own])}
+    picked = {node.ins[0] for node in lookups} - (changing - buffers)
     return not trace.from_x.isdisjoint([*scan.scan.operands(body.inputs)[2], *picked])
 
 

@@ -21,15 +21,13 @@ from jax import lax
 from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.batch import Batch, Layout, Layouts, follow_batch
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.steps import Edit, Frame, Step, run, unedited
+from jaxreg._depth.model.zeros import keeps_zero
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.tracing import TreeDef, is_traced
 
 Arrays = Sequence[jax.Array]
 Gather = Callable[[jax.Array, Layout], jax.Array]
-
-_SUMS = ops.ADD, ops.SUB, ops.ADD_GRADIENTS, ops.SELECT
 
 
 class _Unproved(Exception):
@@ -265,25 +263,6 @@ def _with_saved(gives: Layouts, forward: Batch) -> Layouts:
     return [*gives, *forward.layouts(forward.program.graph.outputs[len(gives) :])]
 
 
-def _adds_of_its_own(backward: Program, cotangents: int) -> bool:
-    """Whether a gradient has a term that no cotangent reaches, as for an auxiliary loss.
-
-    A dropped example would then still give a gradient under masking.
-    """
-    inputs = backward.graph.inputs
-    flags = {value for value in backward.maker if not backward.is_inexact(value)}
-    reached = backward.downstream(inputs[len(inputs) - cotangents :], stop=flags) - flags
-    terms = list(backward.graph.outputs)
-    for node in set(backward.maker.values()):
-        is_product = node.name in ops.PRODUCTS or node.name == ops.DIV
-        if not (is_product or node.bodies or reached.isdisjoint(node.ins)):
-            # A single number is a bound or an exponent, unless it is added or selected.
-            others = (v for v in node.ins if backward.shape(v) or node.name in _SUMS)
-            terms += filter(backward.is_inexact, others)
-    constants = (backward.known.get(source_of(backward, v)) for v in terms if v not in reached)
-    return any(constant is None or np.any(constant) for constant in constants)
-
-
 def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
     """Traces the rule of a custom derivative, and follows the examples through it."""
     batch, program = proof.batch, proof.batch.program
@@ -352,6 +331,6 @@ def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
     cotangent_types = [program.types[node.outs[i]].to_ct_aval() for i in results]
     layouts = [*first.layouts(saved), *(gives[i] for i in results)]
     second = proved(backward, [*saved_types, *cotangent_types], layouts, len(results))
-    if _adds_of_its_own(second.program, len(results)):
+    if not keeps_zero(second.program, second.program.graph.inputs[len(saved) :]):
         raise _Unproved
     return [checked(first, _with_saved(gives, first)), checked(second, [wants[i] for i in varied])]

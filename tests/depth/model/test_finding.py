@@ -52,6 +52,9 @@ TIME = {
     "noise in a matmul": over_time(
         lambda h, x, key: h + f(h + x) @ jax.random.normal(key, (4, 4)), jax.random.split(KEY, 4)
     ),
+    "a rollout": lambda x: lax.fori_loop(
+        0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
+    ),
     "indexed": lambda x: lax.fori_loop(0, 4, lambda i, h: h + f(h + x[:, i]), x[:, 0]),
 }
 

@@ -27,8 +27,12 @@ def drawn_outside_a_scan(x):
     return lax.scan(lambda x, own: (x + own[0] * f(x, own[1]), None), x, (masks, W[None]))[0]
 
 
+def concrete(logit):
+    return jax.nn.sigmoid(logit + random.logistic(KEY, (4, 1, 1)))
+
+
 def straight_through(logit):
-    soft = jax.nn.sigmoid(logit + random.logistic(KEY, (4, 1, 1)))
+    soft = concrete(logit)
     return soft + lax.stop_gradient((soft > 0.5) - soft)
 
 
@@ -136,6 +140,28 @@ MASKS = {
     "blended, with padding": lambda x: (
         x + (random.bernoulli(KEY, 0.8, (4, 1, 1)) * (1.0 * (x[..., :1] > 0))) * (x + f(x) - x)
     ),
+    "an index into results": lambda x: jnp.stack([x, x + f(x)])[random.randint(KEY, (), 0, 2)],
+    "an index for each example": lambda x: jnp.stack([x, x + f(x)], 1)[
+        jnp.arange(4), random.randint(KEY, (4,), 0, 2)
+    ],
+    "an index into branches": lambda x: x + jnp.stack([0 * X, f(x)])[random.randint(KEY, (), 0, 2)],
+    "a one-hot on results": lambda x: jnp.tensordot(
+        jax.nn.one_hot(random.randint(KEY, (), 0, 2), 2), jnp.stack([x, x + f(x)]), 1
+    ),
+    "a random step's result": lambda x: jnp.concatenate(
+        [x[None], lax.scan(lambda h, w: (h + f(h, w),) * 2, x, W[None])[1]]
+    )[random.randint(KEY, (), 0, 2)],
+    "part of a shuffled batch": lambda x: jnp.concatenate(
+        [(h := (z := random.permutation(KEY, x))[:2]) + f(h), z[2:]]
+    ),
+    "added to a shuffled batch": lambda x: (
+        (z := x[random.permutation(KEY, 4)]).at[:2].add(f(z[:2]))
+    ),
+    "clipped": lambda x: x + f(x) * (1.2 * concrete(W[0, 0]) - 0.1).clip(0, 1),
+    "clipped, by content": lambda x: x + f(x) * jax.nn.relu(concrete(x[:, :1, :1]) - 0.1),
+    "a root": lambda x: x + f(x) * jnp.sqrt(random.bernoulli(KEY, 0.8, (4, 1, 1)) / 0.8),
+    "a logit": lambda x: x + f(x) * jax.nn.sigmoid(-1e9 * random.bernoulli(KEY, 0.2, (4, 1, 1))),
+    "the sign of a mask": lambda x: x + f(x) * jnp.sign(floored(jnp.ones((4, 1, 1)))),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -170,12 +196,29 @@ NOT_MASKS = {
         x + f(x) * (random.bernoulli(KEY, 1.0, (4, 1, 1)) & (x[..., :1] > 0))
     ),
     "a null condition": lambda x: x + f(x) * jnp.where(random.bernoulli(KEY), x, W[0]),
+    "rate 0, compared": lambda x: x + f(x) * (random.bernoulli(KEY, 1.0, (4, 1, 1)) == 1),
+    "a smooth gate": lambda x: x + f(x) * concrete(x[:, :1, :1]),
+    "one of two scales": lambda x: x + f(x) * jnp.exp(1.0 * random.bernoulli(KEY)),
+    "mixup": lambda x: (h := x + f(x)) + h[random.permutation(KEY, 4)],
+    "a shuffled batch": lambda x: (h := x[random.permutation(KEY, 4)]) + f(h),
+    "a random token of each result": lambda x: jnp.stack([x, x + f(x)])[
+        :, :, random.randint(KEY, (), 0, 4)
+    ],
+    "tokens that are routed around": lambda x: jnp.concatenate(
+        [(h := x[:, (order := random.permutation(KEY, 4))[:2]]) + f(h), x[:, order[2:]]], 1
+    )[:, order.argsort()],
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }
-# These really skip. And the report is given no x, so it cannot tell an ensemble's axes apart.
+# These really skip. And the report is given no x, so it cannot tell a stack's axis from the batch.
 NOT_FOR_THE_REPORT = {"by cond", "by a subset", "written to a subset", "scattered into zeros"}
-NOT_FOR_THE_REPORT |= {"in an ensemble"}
+NOT_FOR_THE_REPORT |= {
+    "in an ensemble",
+    "an index into results",
+    "an index into branches",
+    "a one-hot on results",
+    "a random step's result",
+}
 
 
 @pytest.mark.parametrize("name", MASKS | NOT_MASKS)
