@@ -28,7 +28,7 @@ from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
 from jaxreg._depth.model.table import Group, Where
 from jaxreg._jax.remat import Remat
-from jaxreg.nnx._attributes import follow_attributes
+from jaxreg.nnx._write_back import Copy
 
 
 # fmt: off
@@ -279,45 +279,30 @@ def _lifted(
     """
     named = {f"arg{i}": arg for i, arg in enumerate(args)} | {f"={k}": v for k, v in kwargs.items()}
     nodes: dict[str, object]
-    nodes = {name: value for name, value in named.items() if isinstance(value, nnx.Pytree)}
+    nodes = {
+        name: value for name, value in named.items() if isinstance(value, nnx.Pytree | nnx.Variable)
+    }
     if any(isinstance(node, nnx.Pytree | nnx.Variable) for node in _parts(module)):
         nodes["module"] = module
     graphdef, state = nnx.split(nodes)
-    copies: list[object] = []
+    copies: list[Copy] = []
 
     def pure(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
-        own = nnx.merge(graphdef, state, copy=True)
+        copies.append(copy := Copy(nodes, graphdef, state))
+        own = copy.nodes
         y = fn(
             own.get("module", module),
             x,
             *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
             **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
         )
-        copies.append(own)
-        return y, nnx.state(own)
+        return y, copy.state()
 
     out, after = carry(pure, state)
     for copy in copies[:1]:  # Later traces may be of other batch sizes.
-        follow_attributes(nodes, copy, after)
-    nnx.update(nodes, changed(state, after))
+        copy.write_back(after)
     return out
 
 
 def _parts(module: object) -> list[object]:
     return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Pytree | nnx.Variable))
-
-
-def changed(before: nnx.State, after: nnx.State) -> nnx.State:
-    """Only these are written back: parameters may belong to an outer transformation."""
-
-    def values(variable: object) -> list[int]:
-        return list(map(id, jax.tree.leaves(variable)))
-
-    old = dict(nnx.to_flat_state(before))
-    return nnx.from_flat_state(
-        [
-            (path, new)
-            for path, new in nnx.to_flat_state(after)
-            if values(new) != values(old.get(path))
-        ]
-    )

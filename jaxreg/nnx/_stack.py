@@ -19,7 +19,7 @@ from jaxreg._flax.signatures import blocks_of, call_block, check_named_axes, nam
 from jaxreg._jax.remat import Remat
 from jaxreg.nnx._arguments import Rngs, next_key
 from jaxreg.nnx._gated import Skipping
-from jaxreg.nnx._in_place import changed
+from jaxreg.nnx._write_back import changed
 
 
 class LayerStack(Skipping, Generic[HasAux]):

@@ -244,20 +244,6 @@ def test_a_flag_that_the_model_sets_and_a_variable_that_it_pops_reach_the_module
     assert_close(jax.jit(lambda own: (own.last, own.total))(model), (X.mean(), X.sum()))
 
 
-def test_a_dict_of_arrays_that_gets_other_keys_is_refused():
-    class Model(Branch):
-        def __call__(self, x):
-            self.records = {"new": x.sum()}
-            return x + super().__call__(x)
-
-    model = Model(nnx.Rngs(0))
-    model.records = nnx.data({"old": jnp.ones(())})
-    with pytest.raises(ValueError, match="attribute 'records' of Model"):
-        ours.gate_residuals(
-            KEY, Model.__call__, model, X, rate=0.5, mode="batch", deterministic=False
-        )
-
-
 def test_an_array_in_a_new_attribute_is_never_lost_in_silence():
     class Model(Branch):
         def __call__(self, x):
@@ -267,37 +253,3 @@ def test_an_array_in_a_new_attribute_is_never_lost_in_silence():
     model, options = Model(nnx.Rngs(0)), {"rate": 0.5, "mode": "batch", "deterministic": False}
     with pytest.raises(ValueError, match=r"attribute 'loss' of Model.* nnx.Variable"):
         ours.gate_residuals(KEY, Model.__call__, model, X, **options)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda own: setattr(own, "second", nnx.BatchStat(own.first[...] + 1)),
-        lambda own: setattr(own, "third", own.first),
-        lambda own: setattr(own, "fourth", own.first),
-        lambda own: setattr(own, "third", nnx.Cache(own.third[...])),
-    ],
-    ids=["untied", "tied", "tied to a new name", "another type"],
-)
-def test_a_change_of_ties_or_types_is_refused_and_leaves_the_module_as_it_was(change):
-    def fn(model, x):
-        model.is_ready = True
-        change(model)
-        return x + model(x)
-
-    model = Branch(nnx.Rngs(0))
-    model.first = model.second = nnx.BatchStat(jnp.zeros(()))
-    model.third = nnx.BatchStat(jnp.zeros(()))
-    with pytest.raises(ValueError, match="Tie, untie or replace it before the call"):
-        ours.gate_residuals(KEY, fn, model, X, rate=0.5, mode="batch", deterministic=False)
-    assert model.first[...] == 0 and not hasattr(model, "is_ready")
-
-
-def test_any_static_attribute_that_the_model_sets_reaches_the_module():
-    def fn(model, x):
-        model.activation, model.seen = jnp.tanh, frozenset({1})
-        return x + model(x)
-
-    model = Branch(nnx.Rngs(0))
-    ours.gate_residuals(KEY, fn, model, X, rate=0.5, mode="batch", deterministic=False)
-    assert model.activation is jnp.tanh and model.seen == {1}

@@ -1,0 +1,121 @@
+"""Makes a module what a function has made of its copy.
+
+A gate runs the function on a copy, and then chooses the arrays. `nnx.update` would write only
+those, and lose a flag, a popped variable or a tie. So the result is built whole, from the copy's
+structure and the chosen arrays, and each attribute that differs is set on the original. What is
+unchanged is not touched, since it may belong to an outer transformation.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxreg._jax.tracing import TreeDef
+
+Path = tuple[Hashable, ...]
+_FLAX_OWN = "_pytree__"  # The start of the names under which a module keeps its own books.
+
+
+class Copy:
+    """A copy of some modules, on the arrays of `state`. A function may change its `nodes`."""
+
+    def __init__(self, nodes: object, graphdef: nnx.GraphDef[Any], state: nnx.State) -> None:
+        self.nodes = nnx.merge(graphdef, state, copy=True)
+        self._originals = dict(_graph_nodes(nodes))
+        self._at_first = dict(_graph_nodes(self.nodes))  # Held, so that no id is used again.
+        self._first_paths = {id(node): path for path, node in self._at_first.items()}
+        self._given = dict(nnx.to_flat_state(nnx.state(self.nodes)))
+        self._given_paths = {id(leaf): path for path, leaf in self._given.items()}
+
+    def state(self) -> nnx.State:
+        """Its state now. What got a new name keeps the old one, or it would count as sown."""
+        flat = dict(nnx.to_flat_state(nnx.state(self.nodes)))
+        return nnx.from_flat_state({self._name(path, flat): own for path, own in flat.items()})
+
+    def _name(self, path: Path, flat: Mapping[Any, object]) -> Any:
+        first = self._given_paths.get(id(flat[path]), path)
+        return path if path in self._given or first in flat else first
+
+    def write_back(self, state: nnx.State) -> None:
+        """`state` is that of `self.state()`, with the arrays that the gates have chosen."""
+        graphdef, own = nnx.split(self.nodes)
+        flat, chosen = dict(nnx.to_flat_state(own)), dict(nnx.to_flat_state(state))
+        leaves = {path: chosen[self._name(path, flat)] for path in flat}
+        result = dict(_graph_nodes(nnx.merge(graphdef, nnx.from_flat_state(leaves))))
+        targets = {
+            id(result[path]): self._originals[self._first_paths[id(node)]]
+            for path, node in _graph_nodes(self.nodes)
+            if id(node) in self._first_paths
+        }
+        modules = [node for node in result.values() if isinstance(node, nnx.Pytree)]
+        stored = set(map(id, jax.tree.leaves(state)))
+        changes = [(node, _changes(node, targets, stored)) for node in modules]  # It may refuse.
+        for node, changed in changes:
+            target = targets.get(id(node), node)
+            for name in _attributes(target).keys() - _attributes(node).keys():
+                delattr(target, name)
+            for name, value in changed.items():
+                setattr(target, name, nnx.data(value) if _holds_state(value, stored) else value)
+        for node in result.values():
+            if isinstance(node, nnx.Variable) and _differs(targets.get(id(node), node), node):
+                targets[id(node)].update_from_state(node)
+
+
+def changed(before: nnx.State, after: nnx.State) -> nnx.State:
+    """The part of a state to write back, where the structure cannot change."""
+    old, new = dict(nnx.to_flat_state(before)), nnx.to_flat_state(after)
+    return nnx.from_flat_state([(path, own) for path, own in new if _differs(old.get(path), own)])
+
+
+def _differs(old: object, new: object) -> bool:
+    """Whether two variables or arrays have other arrays or metadata. No array is read."""
+    (olds, before), (news, after) = _flat(old, None), _flat(new, None)
+    return before != after or list(map(id, olds)) != list(map(id, news))
+
+
+def _changes(node: object, targets: Mapping[int, object], stored: set[int]) -> dict[str, object]:
+    """The attributes to set on the node's original, which hold originals in their turn."""
+    before, changes = _attributes(targets.get(id(node), node)), {}
+    for name, value in _attributes(node).items():
+        if value is before.get(name, node) and id(node) in targets:
+            continue
+        parts, tree = _flat(value, _is_graph_node)
+        parts = [targets.get(id(part), part) for part in parts]
+        olds, old_tree = _flat(before.get(name, node), _is_graph_node)
+        if any(isinstance(part, jax.core.Tracer) and id(part) not in stored for part in parts):
+            raise ValueError(
+                f"fn changes the attribute {name!r} of {type(node).__name__} in a way that a gate "
+                "cannot carry out. Keep that value in an nnx.Variable."
+            )
+        if tree != old_tree or not all(map(_is_same, olds, parts)):
+            changes[name] = tree.unflatten(parts)
+    return changes
+
+
+def _flat(value: object, is_leaf: Callable[[object], bool] | None) -> tuple[list[object], TreeDef]:
+    return jax.tree.flatten(value, is_leaf)
+
+
+def _is_same(old: object, new: object) -> bool:
+    return old is new or (
+        isinstance(old, int | float | str) and (type(old), old) == (type(new), new)
+    )
+
+
+def _holds_state(value: object, stored: set[int]) -> bool:
+    parts = jax.tree.leaves(value, is_leaf=_is_graph_node)
+    return any(_is_graph_node(part) or id(part) in stored for part in parts)
+
+
+def _attributes(node: object) -> dict[str, Any]:
+    return {name: own for name, own in vars(node).items() if not name.startswith(_FLAX_OWN)}
+
+
+def _is_graph_node(value: object) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _graph_nodes(root: object) -> Iterator[tuple[Path, Any]]:
+    return ((path, node) for path, node in nnx.iter_graph(root) if _is_graph_node(node))

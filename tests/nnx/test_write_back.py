@@ -1,0 +1,89 @@
+"""What a gated function does to its module arrives there as it does with no gate."""
+
+import flax
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jaxreg.nnx as ours
+from tests.helpers import assert_close, normal
+
+X = normal(2, 4)
+
+
+@flax.struct.dataclass
+class Record:
+    value: jax.Array
+    is_first: bool = flax.struct.field(pytree_node=False, default=True)
+
+
+class Holder(nnx.Module):
+    def __init__(self):
+        zero = jnp.zeros(())
+        self.dense = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+        self.first = self.second = nnx.BatchStat(zero + 1, seen=False)
+        self.third, self.list, self.nothing = nnx.BatchStat(zero), nnx.List(), nnx.data(None)
+        self.pair, self.record = nnx.data((0, zero)), nnx.data(Record(zero))
+        self.cache = nnx.data({"place": 0, "keys": zero, "values": zero})
+
+
+def sets(name, value):
+    return lambda own, y: setattr(own, name, value(own, y))
+
+
+CHANGES = {
+    "a function": sets("activation", lambda own, y: jnp.tanh),
+    "untied": sets("second", lambda own, y: nnx.BatchStat(own.first[...] + y)),
+    "tied": sets("third", lambda own, y: own.first),
+    "tied to an earlier name": sets("alias", lambda own, y: own.dense),
+    "another type": sets("third", lambda own, y: nnx.Cache(own.third[...] + y)),
+    "a tuple": sets("pair", lambda own, y: (own.pair[0] + 1, own.pair[1] + y)),
+    "a dataclass": sets("record", lambda own, y: Record(y, is_first=False)),
+    "in place of None": sets("nothing", lambda own, y: (y, -y)),
+    "a new module": sets("metric", lambda own, y: nnx.metrics.Average()),
+    "a new holder of an old module": sets("list", lambda own, y: nnx.List([own.dense])),
+    "a dict": lambda own, y: own.cache.update(place=own.cache["place"] + 1, keys=y, values=None),
+    "appended": lambda own, y: own.list.append(nnx.Intermediate(y)),
+    "metadata": lambda own, y: own.first.set_metadata(seen=True),
+}
+
+
+def branch(change, own, x):
+    y = own.dense(x)
+    change(own, y.mean())
+    return y
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["residual", "gate_residuals"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_kept_branch_changes_its_module_as_the_ungated_code_does(name, whole):
+    plain, gated, change = Holder(), Holder(), CHANGES[name]
+    dense, options = gated.dense, {"rate": 0.0, "mode": "batch", "deterministic": False}
+    for _ in range(2):
+        branch(change, plain, X)
+        if whole:
+            model = lambda own, x: x + branch(change, own, x)  # noqa: E731
+            ours.gate_residuals(None, model, gated, X, gates=[True], **options)
+        else:
+            ours.residual(None, lambda *args: branch(change, *args), gated, X, gate=True, **options)
+    (got, structure), (want, expected) = (jax.tree.flatten(nnx.split(m)) for m in (gated, plain))
+    assert structure == expected and gated.dense is dense
+    assert_close(got, want)
+
+
+def test_a_dropped_branch_that_gives_its_weights_a_new_name_keeps_them():
+    holder, fn = Holder(), lambda *args: branch(CHANGES["tied to an earlier name"], *args)
+    ours.residual(None, fn, holder, X, gate=False, rate=0.5, mode="batch", deterministic=False)
+    assert holder.alias is holder.dense
+    assert_close(holder.dense(X), Holder().dense(X))
+
+
+def test_a_variable_may_be_an_argument():
+    def fn(own, x, total):
+        total[...] += x.sum()
+        return x + own.dense(x)
+
+    total, options = nnx.Variable(jnp.zeros(())), {"mode": "batch", "deterministic": False}
+    ours.gate_residuals(None, fn, Holder(), X, total, rate=0.5, gates=[True], **options)
+    assert_close(total[...], X.sum())
