@@ -107,7 +107,8 @@ class Batch:
         if node := program.made_by(value, HAND_ON, *ops.RELABELS, *ops.CASTS):
             return self._inherited(node.ins[node.outs.index(value)], depth)
         node = program.made_by(value, *ops.ELEMENTWISE, *ops.UPDATES)
-        alike = (v for v in (node.ins if node else ()) if program.shape(v) == program.shape(value))
+        operands = node.ins[:1] if node and node.name in ops.UPDATES else node.ins if node else ()
+        alike = (v for v in operands if program.shape(v) == program.shape(value))
         return next(filter(None, (self._inherited(v, depth - 1) for v in alike)), None)
 
     def has_stray_rows(self, value: Value) -> bool:

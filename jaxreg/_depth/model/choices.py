@@ -227,6 +227,17 @@ class Choices:
                 return True
         return False
 
+    def picks_layers(self, node: Node) -> bool:
+        """Whether it looks up some parts of a stack of weights at random, and not all of them."""
+        if node.name not in ops.LOOKUPS or node.outs[0] in self._trace.from_x:
+            return False
+        program, stack = self._program, node.ins[0]
+        is_sliced = stack not in program.maker and any(
+            program.shape(whole) != program.shape(stack) for whole in program.sources[stack]
+        )
+        is_some = len(program.shape(stack)) > 2 and program.size(node.outs[0]) < program.size(stack)
+        return is_some and not is_sliced and self._chosen_axes(node, 0) == {0}
+
     def picks_among(self, node: Node) -> list[Value]:
         """The parts of a stack, if a choice picks one of them for each example or for all."""
         if node.name not in (*ops.LOOKUPS, *ops.PRODUCTS) or self.values.isdisjoint(node.ins):

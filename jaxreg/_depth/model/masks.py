@@ -6,6 +6,7 @@ from its origin to its sum goes through such a node, or if the node chooses betw
 what came before it.
 """
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -16,6 +17,7 @@ from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, root
 from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._depth.model.weights import weights_of
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
 from jaxreg._jax.tracing import is_traced
@@ -35,7 +37,20 @@ def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node
                 mask = layers.get(item)
             if mask:
                 masks |= dict.fromkeys(sums.within(item), mask)
-    return masks
+    return dict(_drawn_layers(trace, sums, choices)) | masks if choices.values else {}
+
+
+def _drawn_layers(trace: Trace, sums: Sums, choices: Choices) -> Iterator[tuple[Sum, Node]]:
+    """The sums that run a random subset of one stack of layers, as on `weights[drawn]`.
+
+    A sum that picks from a stack of its own only chooses an expert, and drops nothing.
+    """
+    program, runs = trace.program, collections.defaultdict(list)
+    lookups = {v: node for v, node in program.maker.items() if choices.picks_layers(node)}
+    for found, _ in sums.in_order(trace.graph) if lookups else ():
+        for value in program.upstream(weights_of(trace, found.path)).intersection(lookups):
+            runs[lookups[value].ins[0]].append((found, lookups[value]))
+    yield from (pair for pairs in runs.values() if len(pairs) > 1 for pair in pairs)
 
 
 def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:

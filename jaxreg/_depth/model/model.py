@@ -43,7 +43,7 @@ from jaxreg._jax.marks import read_marks
 UNCHOSEN = -1  # Among the gates of merged state.
 _NOT_BY_ROWS = (
     "it mixes the examples, and reads or writes an array whose size follows the batch but whose "
-    "rows are not the examples"
+    "rows are not provably the examples"
 )
 
 

@@ -94,7 +94,8 @@ class _Side:
             *(node.outs[0] for node in listed if sized.isdisjoint(node.outs)),
             *(value for value in shared if not _are_row_numbers(program, value)),
         }
-        arrays = (v for v in starts if program.size(v) > 1 and program.has_dtype(v, np.generic))
+        arrays = {v for v in starts if program.size(v) > 1 and program.has_dtype(v, np.generic)}
+        arrays |= shared & code.reached(self.whole)  # Such as a count of the examples so far.
         draws = code.trace.draws
         return code.reached(arrays, lambda _, sink: sink not in draws) - self.from_rows
 

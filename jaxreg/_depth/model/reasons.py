@@ -19,6 +19,10 @@ _UNRELATED = (
 CONSTANT = "the shortcut does not depend on x, as with learned queries or an input that is not in x"
 _THROUGH_REF = "one side passes through a Ref"
 _FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
+LAST_UNADDED = (
+    "after the first step, it adds a branch that the step before handed on, and that is not only "
+    "added. Add the last step's branch to its stream with +, straight after the scan"
+)
 _STACKED = "the terms are stacked and then summed, and not added with +"
 IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"

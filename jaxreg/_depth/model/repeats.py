@@ -47,7 +47,18 @@ def _reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     given = (own for own in inputs if program.sources[own][0] in trace.from_x)
     buffers = {own for own in given if any(u.name in ops.UPDATES for u in program.users[own])}
     picked = {node.ins[0] for node in lookups} - (changing - buffers)
-    return not trace.from_x.isdisjoint([*scan.scan.operands(body.inputs)[2], *picked])
+    slices = (
+        own for own in scan.scan.operands(body.inputs)[2] if not _is_adapted(trace, scan, own)
+    )
+    return not trace.from_x.isdisjoint([*slices, *picked])
+
+
+def _is_adapted(trace: Trace, scan: Node, piece: Value) -> bool:
+    """Whether `x` only picks or mixes matrices that each step has of its own, as for a task."""
+    program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
+    ends = ends_along(program, stack, 0, length) if len(program.shape(piece)) > 1 else set()
+    are_matrices = (program.size(end) > length * program.shape(stack)[-1] for end in ends)
+    return bool(ends) and ends.isdisjoint(trace.from_x | trace.from_draws) and all(are_matrices)
 
 
 def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
@@ -65,6 +76,7 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
         is_enough = program.size(stack) >= scan.scan.length * program.size(piece)
         picked |= {piece} if piece in changing and (is_enough or stack in changing) else set()
     picked -= trace.from_x
+    picked |= {own for own in trace.from_x.intersection(slices) if _is_adapted(trace, scan, own)}
     parameters = {v for v in changing if source_of(program, v, [ops.RESHAPE]) in picked}
     given = {value for node in body.nodes for value in node.ins if value not in program.maker}
     shared = _made_from(body, {v for v in given - changing if len(program.shape(v)) > 1})
@@ -186,9 +198,11 @@ def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
     (body,) = scan.bodies
     own, (carry, _) = _own_to_each_step(trace, scan), scan.scan.results(body.outputs)
     may_be_time = _reads_slices_of_x(trace, scan)
+    adapted = _made_from(body, own.intersection(trace.from_x, scan.scan.operands(body.inputs)[2]))
     for item in sums.items[body]:
         weights = weights_of(trace, _nodes(item))
         applied = weights or weights_of(trace, body.nodes) | arrays_of(trace, _all_nodes(item))
+        applied = applied | adapted.intersection(v for node in _nodes(item) for v in node.ins)
         is_carried = not _made_from(body, set(node_of(item).outs)).isdisjoint(carry)
         # Beside weights that all steps share, what changes may be an input, such as noise.
         if is_carried and (applied.isdisjoint(own) or (may_be_time and weights - own)):

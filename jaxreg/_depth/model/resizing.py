@@ -22,7 +22,7 @@ from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.batch import Batch, Layout, Layouts, follow_batch
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.steps import Edit, Frame, Step, run, unedited
-from jaxreg._depth.model.zeros import keeps_zero
+from jaxreg._depth.model.zeros import zero_values
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.tracing import TreeDef, is_traced
 
@@ -284,7 +284,9 @@ def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
         with node.eqn.ctx.manager, ops.readable_programs():
             rule = Program(jax.make_jaxpr(fn)(*types))
         inputs = rule.graph.inputs
-        summable = rule.downstream(inputs[len(inputs) - cotangents :])
+        summable = zero_values(rule, inputs[-cotangents:]) if cotangents else set()
+        if cotangents and not summable.issuperset(rule.graph.outputs):
+            raise _Unproved
         followed = follow_batch(rule, batch.rows, ins, summable)
         summed = [own for own in followed.wants if not any(followed.layouts(own.outs))]
         spread = rule.downstream(value for own in summed for value in own.outs)
@@ -331,6 +333,4 @@ def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
     cotangent_types = [program.types[node.outs[i]].to_ct_aval() for i in results]
     layouts = [*first.layouts(saved), *(gives[i] for i in results)]
     second = proved(backward, [*saved_types, *cotangent_types], layouts, len(results))
-    if not keeps_zero(second.program, second.program.graph.inputs[len(saved) :]):
-        raise _Unproved
     return [checked(first, _with_saved(gives, first)), checked(second, [wants[i] for i in varied])]

@@ -11,6 +11,7 @@ residual, nor another addition of the origin, unless this branch alone needs tha
 All of this is read from the graph's structure, and never from the value of an array.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from jaxreg._depth.model.reasons import (
     ACROSS,
     CONSTANT,
     IN_KERNEL,
+    LAST_UNADDED,
     NO_GRADIENT,
     NO_WORK,
     OTHER_WORK,
@@ -32,6 +34,8 @@ from jaxreg._depth.model.reasons import (
 )
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
+
+_TIME = "a scan over time (it reads slices of x, and no stack of weights)"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,7 +119,8 @@ class _Search:
         self.trace, self.program, self.time = trace, trace.program, time
         self.items: dict[Graph, list[Item]] = {}
         self.passed_over: list[tuple[Node, str]] = []
-        self._gated_earlier: set[Node] = set()  # Their branch has its gate as it is handed on.
+        # Additions whose branch has its gate as it is handed on, with the graphs that do that.
+        self._gated_earlier: dict[Node, set[Graph]] = collections.defaultdict(set)
         self._layers: dict[Node, Item] = {}
         self._carries = Carries(trace)
         self._reasons = Reasons(trace, self._carries)
@@ -136,9 +141,14 @@ class _Search:
     def _opened(self, graph: Graph, node: Node) -> Node | None:
         self._reasons.note_givers(graph, node)
         items = [item for body in node.bodies for item in self.graph(body)]
+        if node.name == ops.SCAN and node.scan.length > 1:
+            (body,) = node.bodies
+            additions = filter(self._gated_earlier.__contains__, body.nodes)
+            first_only = (own for own in additions if body not in self._gated_earlier[own])
+            self.passed_over += ((addition, LAST_UNADDED) for addition in first_only)
         if node.name == ops.SCAN and node not in self.time:
             return node if items and node.scan.length else None
-        what = "a scan over time" if node in self.time else node.name.removesuffix("_call")
+        what = _TIME if node in self.time else node.name.removesuffix("_call")
         for found in (found for item in items for found in Sums(self.items, ()).within(item)):
             self.passed_over.append((found.line, f"inside {what}, which is not opened"))
         return None
@@ -163,7 +173,8 @@ class _Search:
         for shortcut, position in readings:
             verdict = self._reading(graph, node, position, shortcut, line)
             if isinstance(verdict, Sum):
-                self._gated_earlier.update(additions)
+                for addition in additions:
+                    self._gated_earlier[addition].add(graph)
                 return verdict
             reasons.append(verdict)
         if node.name != HAND_ON:

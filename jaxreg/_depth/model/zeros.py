@@ -13,8 +13,8 @@ from jaxreg._depth.model.paths import source_of
 from jaxreg._jax import jaxpr as ops
 
 
-def keeps_zero(program: Program, zero_inputs: Collection[Value]) -> bool:
-    """Whether all outputs are zero if those inputs are."""
+def zero_values(program: Program, zero_inputs: Collection[Value]) -> set[Value]:
+    """Those that are zero if these inputs are."""
     zeros = set(filter(program.is_inexact, range(len(program.types))))
     zeros -= set(program.graph.inputs).difference(zero_inputs)
     count = -1
@@ -23,7 +23,7 @@ def keeps_zero(program: Program, zero_inputs: Collection[Value]) -> bool:
         for value in sorted(zeros.difference(zero_inputs)):
             if not _is_zero(program, value, zeros):
                 zeros.remove(value)
-    return zeros.issuperset(program.graph.outputs)
+    return zeros
 
 
 def _is_zero(program: Program, value: Value, zeros: set[Value]) -> bool:
@@ -31,7 +31,7 @@ def _is_zero(program: Program, value: Value, zeros: set[Value]) -> bool:
         return range_of(program, source) == (0, 0)
     node, sources = program.maker.get(value), program.sources[value]
     if node is None or node.name in (HAND_ON, ops.SCAN, ops.COND):
-        return zeros.issuperset(filter(program.is_inexact, sources))
+        return all(source in zeros for source in sources if program.is_inexact(source))
     if node.name in ops.CALLS:
         return all(body.outputs[node.outs.index(value)] in zeros for body in node.bodies)
     if node.name in ops.PRODUCTS:

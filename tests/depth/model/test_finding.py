@@ -693,3 +693,24 @@ def test_an_input_that_is_added_before_each_branch_is_part_of_the_shortcut(is_sc
     gates = np.array([HALF, ~HALF, HALF])
     got = jax.jit(lambda x: gated(model, x, gates=gates, rate=0.5, mode="subset"))(X)
     assert_close(got, model(X, factors(gates, 0.5)))
+
+
+def test_a_fused_sum_whose_last_branch_is_not_added_is_listed():
+    def model(x):
+        def layer(carry, w):
+            return (h := carry[0] + carry[1], f(h, w)), None
+
+        return lax.scan(layer, (x, f(x)), OTHERS)[0]
+
+    table = find_residuals(model, X)
+    assert len(table) == 1 and "Add the last step's branch to its stream" in str(table)
+
+
+def test_layers_whose_weights_x_picks_for_each_example_are_not_time():
+    def model(x):
+        h, task = x
+        weights = jnp.asarray(normal(3, 2, 4, 4))[:, task]
+        return lax.scan(lambda h, w: (h + f(h, w), None), h + f(h), weights)[0]
+
+    table = find_residuals(model, (X, np.zeros(4, int)))
+    assert [found.repeats for found in table] == [False] * 4

@@ -260,3 +260,22 @@ def test_a_long_chain_of_arithmetic_on_a_mask_is_followed_once():
         return x + keep * f(x)
 
     assert not find_residuals(model, X)[0].problem
+
+
+def scanned(x, weights):
+    return lax.scan(lambda h, w: (h + f(h, w), None), x, weights)[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_refused"),
+    [
+        (lambda x, w, order: scanned(x, w[order[:2]]), True),
+        (lambda x, w, order: (h := x + f(x, w[order[0]])) + f(h, w[order[1]]), True),
+        (lambda x, w, order: scanned(x, w[order]), False),
+        (lambda x, w, order: (h := x + f(x, w[order[0]])) + f(h, (-w)[order[1]]), False),
+    ],
+    ids=["scanned", "unrolled", "only shuffled", "an expert for each layer"],
+)
+def test_a_random_subset_of_the_layers_weights_is_a_models_own_layer_drop(model, is_refused):
+    table = find_residuals(lambda x: model(x, jnp.asarray(X), random.permutation(KEY, 4)), X)
+    assert {"random mask" in found.problem for found in table} == {is_refused}

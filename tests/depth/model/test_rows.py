@@ -418,6 +418,33 @@ def test_a_rule_that_gives_a_gradient_of_its_own_is_not_called_apart(rule, rows)
     assert find_residuals(lambda h: h + custom(f(h)), X)[0].rows == rows
 
 
+def test_a_rule_that_sums_more_than_zeros_over_the_examples_is_not_called_apart():
+    custom = jax.custom_vjp(lambda h, w: h * w)
+    custom.defvjp(
+        lambda h, w: (h * w, (h, w)),
+        lambda own, g: (g * own[1], (g * own[0]).sum(0) / (g * g + 1).sum(0)),
+    )
+    assert find_residuals(lambda h: h + custom(f(h), W), X)[0].rows == "mixed"
+
+
+def test_state_that_is_written_by_slots_is_not_taken_to_be_in_the_order_of_the_examples():
+    def model(x, state):
+        y = f(x[0])
+        return x[0] + y, state.at[x[1]].set(y)
+
+    with pytest.raises(ValueError, match="entries of single examples"):
+        subset(model, (X, np.array([1, 0, 3, 2])), state=X)
+
+
+def test_a_count_of_examples_that_mixing_branches_share_is_not_made_anew():
+    def model(h, state):
+        count = state + len(h)
+        h = h + f(h - h.sum(0) / count)
+        return h + f(h - h.sum(0) / count, -W), count
+
+    assert [found.rows for found in find_residuals(model, X, state=0.0)] == ["masked"] * 2
+
+
 def test_an_empty_part_of_a_branch_keeps_its_shape():
     branch = lambda h: jnp.concatenate([*jnp.split(f(h), [0], 1), f(h)[:, 4:]], 1)  # noqa: E731
     got = jax.jit(lambda x: subset(lambda h: h + branch(h), x))(X)
