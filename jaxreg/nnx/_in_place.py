@@ -1,6 +1,7 @@
 """Gates for an NNX module that already exists, with its state carried through them."""
 
 from collections.abc import Callable
+from types import UnionType
 from typing import Literal, Unpack, overload
 
 import jax
@@ -28,7 +29,7 @@ from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
 from jaxreg._depth.model.table import Group, Where
 from jaxreg._jax.remat import Remat
-from jaxreg.nnx._write_back import Copy
+from jaxreg.nnx._write_back import Copy, is_graph_node, unchanged_modules
 
 
 # fmt: off
@@ -236,9 +237,15 @@ def gate_residuals(
         return fn(module, x, *args)
 
     def gated_model(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
-        return model_gates(lambda x, state: pure(state, x, *args), x, state)
+        return model_gates(lambda x, state: pure(state, x, *parts), x, state)
 
-    return _lifted(gated_model, fn, module, args, {})
+    # All examples share the arguments, so the state of whatever is in them can be carried.
+    parts, tree = jax.tree.flatten(args, is_leaf=is_graph_node)
+
+    def with_parts(module: Host, x: Stream, *parts: object) -> PyTree:
+        return fn(module, x, *jax.tree.unflatten(tree, parts))
+
+    return _lifted(gated_model, with_parts, module, tuple(parts), {}, nnx.Pytree | nnx.Variable)
 
 
 def run(
@@ -272,17 +279,16 @@ def _lifted(
     module: object,
     args: Args,
     kwargs: Kwargs,
+    carried: type | UnionType = nnx.Pytree,
 ) -> PyTree:
     """Calls `carry(pure, state) -> (out, state)`, and writes back what that changed.
 
-    `pure` is `fn` as a function of the state, which includes that of arguments such as `Rngs`.
+    `pure` is `fn` as a function of the state, which includes that of `carried` arguments.
     """
     named = {f"arg{i}": arg for i, arg in enumerate(args)} | {f"={k}": v for k, v in kwargs.items()}
     nodes: dict[str, object]
-    nodes = {
-        name: value for name, value in named.items() if isinstance(value, nnx.Pytree | nnx.Variable)
-    }
-    if any(isinstance(node, nnx.Pytree | nnx.Variable) for node in _parts(module)):
+    nodes = {name: value for name, value in named.items() if isinstance(value, carried)}
+    if any(map(is_graph_node, jax.tree.leaves(module, is_leaf=is_graph_node))):
         nodes["module"] = module
     graphdef, state = nnx.split(nodes)
     copies: list[Copy] = []
@@ -290,19 +296,16 @@ def _lifted(
     def pure(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
         copies.append(copy := Copy(nodes, graphdef, state))
         own = copy.nodes
-        y = fn(
-            own.get("module", module),
-            x,
-            *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
-            **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
-        )
+        with unchanged_modules(x):
+            y = fn(
+                own.get("module", module),
+                x,
+                *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
+                **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
+            )
         return y, copy.state()
 
     out, after = carry(pure, state)
     for copy in copies[:1]:  # Later traces may be of other batch sizes.
         copy.write_back(after)
     return out
-
-
-def _parts(module: object) -> list[object]:
-    return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Pytree | nnx.Variable))

@@ -6,6 +6,7 @@ structure and the chosen arrays, and each attribute that differs is set on the o
 unchanged is not touched, since it may belong to an outer transformation.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -63,6 +64,19 @@ class Copy:
                 targets[id(node)].update_from_state(node)
 
 
+@contextlib.contextmanager
+def unchanged_modules(x: object) -> Iterator[None]:
+    """`x` is gathered and never written back, so a change to a module in it would be lost."""
+    modules = list(filter(is_graph_node, jax.tree.leaves(x, is_leaf=is_graph_node)))
+    before = jax.tree.map(lambda leaf: leaf, modules)
+    yield
+    if _differs(before, modules):
+        raise ValueError(
+            "fn changes an NNX object in x, which a gate cannot carry. Pass that object as a "
+            "further argument, or keep it in the module."
+        )
+
+
 def changed(before: nnx.State, after: nnx.State) -> nnx.State:
     """The part of a state to write back, where the structure cannot change."""
     old, new = dict(nnx.to_flat_state(before)), nnx.to_flat_state(after)
@@ -81,9 +95,9 @@ def _changes(node: object, targets: Mapping[int, object], stored: set[int]) -> d
     for name, value in _attributes(node).items():
         if value is before.get(name, node) and id(node) in targets:
             continue
-        parts, tree = _flat(value, _is_graph_node)
+        parts, tree = _flat(value, is_graph_node)
         parts = [targets.get(id(part), part) for part in parts]
-        olds, old_tree = _flat(before.get(name, node), _is_graph_node)
+        olds, old_tree = _flat(before.get(name, node), is_graph_node)
         if any(isinstance(part, jax.core.Tracer) and id(part) not in stored for part in parts):
             raise ValueError(
                 f"fn changes the attribute {name!r} of {type(node).__name__} in a way that a gate "
@@ -105,17 +119,17 @@ def _is_same(old: object, new: object) -> bool:
 
 
 def _holds_state(value: object, stored: set[int]) -> bool:
-    parts = jax.tree.leaves(value, is_leaf=_is_graph_node)
-    return any(_is_graph_node(part) or id(part) in stored for part in parts)
+    parts = jax.tree.leaves(value, is_leaf=is_graph_node)
+    return any(is_graph_node(part) or id(part) in stored for part in parts)
 
 
 def _attributes(node: object) -> dict[str, Any]:
     return {name: own for name, own in vars(node).items() if not name.startswith(_FLAX_OWN)}
 
 
-def _is_graph_node(value: object) -> bool:
+def is_graph_node(value: object) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _graph_nodes(root: object) -> Iterator[tuple[Path, Any]]:
-    return ((path, node) for path, node in nnx.iter_graph(root) if _is_graph_node(node))
+    return ((path, node) for path, node in nnx.iter_graph(root) if is_graph_node(node))

@@ -87,3 +87,18 @@ def test_a_variable_may_be_an_argument():
     total, options = nnx.Variable(jnp.zeros(())), {"mode": "batch", "deterministic": False}
     ours.gate_residuals(None, fn, Holder(), X, total, rate=0.5, gates=[True], **options)
     assert_close(total[...], X.sum())
+
+
+def test_modules_may_stand_anywhere_in_the_arguments_but_may_not_change_in_x():
+    def write(own, x, holder):
+        holder.pair = 1, own.dense(x).sum()
+        return x + own.dense(x)
+
+    holder, options = Holder(), {"rate": 0.0, "mode": "batch", "deterministic": False}
+    nested = lambda own, x, more: write(own, x, more["caches"][0])  # noqa: E731
+    ours.gate_residuals(None, nested, Holder(), X, {"caches": [holder]}, gates=[True], **options)
+    assert_close(holder.pair, (1, Holder().dense(X).sum()))
+
+    with pytest.raises(ValueError, match="changes an NNX object in x"):
+        fn = lambda own, x: write(own, *x)  # noqa: E731
+        ours.gate_residuals(None, fn, Holder(), (X, Holder()), gates=[True], **options)
