@@ -36,7 +36,7 @@ CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
 SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
-SORT, DROPOUT, ASSEMBLE = "sort", "jaxreg_dropout", "jaxreg_assemble"
+SORT, REVERSE, DROPOUT, ASSEMBLE = "sort", "rev", "jaxreg_dropout", "jaxreg_assemble"
 
 # A body takes the operands one for one, but for the index of a cond.
 CALLS = {COND, CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP}
@@ -52,7 +52,7 @@ KEEPS_NUMBERS = RELABELS | CASTS | MOVES
 # The same, and no two axes become one.
 SPREADS = KEEPS_NUMBERS - {RESHAPE}
 # Each entry of a result is an entry of the first operand.
-PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", "rev", TILE}
+PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", REVERSE, TILE}
 JOINS = {STACK, CONCATENATE}
 # The result is zero if any operand is.
 PRODUCTS = {MUL, MATMUL, CONVOLUTION}
@@ -380,6 +380,11 @@ def axes_written(params: Params) -> Sequence[int]:
     return params["dimension_numbers"].scatter_dims_to_operand_dims
 
 
+def update_operands(name: str, ins: Sequence[int]) -> tuple[int, Sequence[int], int]:
+    """Those of one of the `UPDATES`: the array, the indices, and the new entries."""
+    return (ins[0], ins[1:2], ins[2]) if name in SCATTERS else (ins[0], ins[2:], ins[1])
+
+
 def update_axis(params: Params, axis: int) -> int:
     """The axis of a scatter's updates that goes with that axis of its indices."""
     windows = params["dimension_numbers"].update_window_dims
@@ -532,7 +537,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_leading(0), BITCAST, "random_bits", "random_split", "random_seed"),
     **_each(_leading(0), "random_wrap", "random_unwrap"),
     **_each(_leading(2), "cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"),
-    "rev": _along("dimensions"),
+    REVERSE: _along("dimensions"),
     "unstack": _removing("axis"),
     "pad": _in_place(_padded_axes),
     "fft": _in_place(lambda params, _: range(-len(params["fft_lengths"]), 0)),

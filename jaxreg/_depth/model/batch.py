@@ -118,10 +118,14 @@ class Batch:
         """
         return self._is_reached(value, self._takes_total)
 
-    def may_have_stray_rows(self, value: Value) -> bool:
-        """The same, if a total that is not provably over the examples may be over another axis."""
+    def has_room_for_rows(self, value: Value) -> bool:
+        """The same, with any total on the way. Even one over the examples may make them anew."""
         has_room = any(length % self.rows == 0 for length in self.program.shape(value))
-        return has_room and self._is_reached(value, self._merges_examples)
+        return has_room and self._is_reached(value, lambda _: False)
+
+    def reduces_examples(self, value: Value) -> bool:
+        """Whether every way from the examples to a leaf takes a plain total over them."""
+        return not self._is_reached(value, self._reduces_examples)
 
     def _is_reached(self, value: Value, stops: Callable[[Node], bool]) -> bool:
         """Whether a leaf with no layout has a way from the examples on which no node `stops`."""
@@ -145,14 +149,9 @@ class Batch:
             return self._from_examples.issuperset(node.ins)
         return node.name in ops.TOTALS or node.name in ops.formulas
 
-    def _merges_examples(self, node: Node) -> bool:
-        if node not in self.mixing or not self._takes_total(node):
-            return False
-        if node.name != ops.MATMUL:
-            return True
-        held = {i: own.axis for i, own in enumerate(self.layouts(node.ins)) if own}
-        summed = ops.summed_axes(node.name, node.params)
-        return any(axes[i] == axis for axes in summed for i, axis in held.items())
+    def _reduces_examples(self, node: Node) -> bool:
+        is_plain = node.name != ops.MATMUL and node.name not in ops.SCATTERS
+        return is_plain and node in self.mixing and self._takes_total(node)
 
     @functools.cached_property
     def _from_examples(self) -> set[Value]:
@@ -329,13 +328,17 @@ class _Follower:
 
     def _written_in_order(self, node: Node) -> Layout | None:
         """Where `cache.at[arange(batch), i].set(h)` has its examples: where it counts."""
-        layout = self.batch.layout(node.ins[2]) if node.name in ops.SCATTERS else None
-        if layout is None or layout.run > 1:
+        if node.name not in ops.SCATTERS:
+            return None
+        _, indices, updates = self.batch.layouts(node.ins)
+        if updates is None and indices:  # As where it adds ones.
+            updates = Layout(ops.update_axis(node.params, indices.axis), indices.run)
+        if updates is None or updates.run > 1:
             return None
         for column, axis in enumerate(ops.axes_written(node.params)):
             has_rows = self.program.shape(node.outs[0])[axis] == self.batch.rows
             counting = self.batch.counting_axes(node.ins[1], column) if has_rows else ()
-            if layout.axis in (ops.update_axis(node.params, own) for own in counting):
+            if updates.axis in (ops.update_axis(node.params, own) for own in counting):
                 return Layout(axis, 1)
         return None
 

@@ -107,7 +107,8 @@ class Choices:
             return False
         drawn = [source for source in sources if source in self.drawn]
         is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
-        is_rounded = is_whole and name != ops.BITCAST and any(map(program.is_inexact, drawn))
+        is_counted = name == ops.WHILE or any(map(program.is_inexact, drawn))
+        is_rounded = is_whole and name != ops.BITCAST and is_counted
         is_chosen = [source in self.values for source in drawn]
         if name == ops.SELECT and sources[0] in self.values:  # One fixed case is enough.
             is_chosen = [case in self.values or case not in self.drawn for case in sources[1:]]
@@ -156,10 +157,11 @@ class Choices:
 
     def drops(self, node: Node) -> bool:
         """Whether the node may zero or replace whole examples of its other operand."""
-        if node.name in ops.SCATTERS:  # As in y.at[some_examples].set(0).
+        if node.name in ops.UPDATES:  # As in y.at[some_examples].set(0).
             others = len(self._program.shape(node.outs[0])) - 1
             is_whole = len(self._program.links(node)) == others
-            base, _, rows = node.ins  # Or as in zeros.at[some_examples].set(y).
+            base, _, rows = ops.update_operands(node.name, node.ins)
+            # Or as in zeros.at[some_examples].set(y).
             is_some = self._program.size(rows) < self._program.size(base)
             is_fixed = rows not in self._trace.from_x or (
                 is_some and base not in self._trace.from_x
@@ -211,11 +213,12 @@ class Choices:
         is_shared = self._bits.isdisjoint(varying) and self.drawn.isdisjoint(slices)
         return is_shared or not self._batch_axis(node.outs[0])
 
-    def picks_examples(self, scatter: Node) -> bool:
-        """Whether it adds to a random subset of the batch, as DINOv2's blocks do."""
-        linked = {link.outs[0] for link in self._program.links(scatter)}
-        is_random = scatter.ins[1] in self.drawn or self.is_shuffled(scatter.ins[0])
-        return is_random and (self._batch_axis(scatter.outs[0]) or 0) not in linked
+    def picks_examples(self, update: Node) -> bool:
+        """Whether it writes to a random subset of the batch, as DINOv2's blocks do."""
+        base, indices, _ = ops.update_operands(update.name, update.ins)
+        linked = {link.outs[0] for link in self._program.links(update)}
+        is_random = not self.drawn.isdisjoint(indices) or self.is_shuffled(base)
+        return is_random and (self._batch_axis(update.outs[0]) or 0) not in linked
 
     def is_shuffled(self, value: Value) -> bool:
         """Whether it holds some or all of the examples, in a random order."""

@@ -3,7 +3,8 @@
 A branch encloses a sum that it alone needs, on a stream that starts inside the branch. Of the two
 levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
 and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
-a block that is not repeated. Then both stay, and the caller must choose.
+a block that is not repeated. Then both stay, and the caller must choose. One sum whose
+shortcut is scaled is no level of layers, but the feedthrough `D * u` of a state space model.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
@@ -61,7 +62,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
             if not inner and _only_passes_layers(trace, outer, needed):
                 passed_over.append((outer.line, ACROSS))
                 continue
-            if not inner or own_work > work(inner):
+            if not inner or own_work > work(inner) or _is_feedthrough(trace, inner):
                 pass_over(graph, inner, _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
                 pass_over(graph, aside if own_work > work(aside) else [], _INNER)
@@ -73,6 +74,14 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 continue
             chosen[graph].append(outer)
     return Sums(chosen, passed_over)
+
+
+def _is_feedthrough(trace: Trace, inner: Sequence[Item]) -> bool:
+    """Whether they all add to one value, of which the first takes a multiple."""
+    first = inner[0]
+    if not isinstance(first, Sum) or any(_origins(item) != {first.origin} for item in inner):
+        return False
+    return any(node.name == ops.MUL for node in between(trace, first.origin, first.shortcut))
 
 
 def _only_passes_layers(trace: Trace, outer: Sum, needed: Sequence[Item]) -> bool:

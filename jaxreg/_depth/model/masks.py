@@ -10,17 +10,14 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from jaxreg._depth.model.choices import BatchAxis, Choices
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.paths import between, root
+from jaxreg._depth.model.paths import between, is_times_zero, root
 from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import weights_of
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
-from jaxreg._jax.tracing import is_traced
 
 
 def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
@@ -83,7 +80,7 @@ def _masks_along(
     reached, masks = set(starts), dict[Value, Node]()
     for node in nodes:
         ways = [value for value in node.ins if value in reached and value not in choices.drawn]
-        if not ways or _is_times_zero(trace, node):
+        if not ways or is_times_zero(trace.program, node):
             continue
         reached.update(node.outs)
         if len(set(ways)) == 1 and choices.drops(node):
@@ -112,13 +109,6 @@ def _masks_along(
     return masks
 
 
-def _is_times_zero(trace: Trace, node: Node) -> bool:
-    factors = (trace.program.known.get(value) for value in node.ins if node.name == ops.MUL)
-    return any(
-        own is not None and not is_traced(own) and not np.ndim(own) and own == 0 for own in factors
-    )
-
-
 def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tuple[Node, Node]]:
     """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`.
 
@@ -126,7 +116,7 @@ def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tup
     """
     program = trace.program
     for node in _with_calls(graph, choices):
-        is_written = node.name in ops.SCATTERS and choices.picks_examples(node)
+        is_written = node.name in ops.UPDATES and choices.picks_examples(node)
         has_mask = node.name == ops.MUL and any(map(choices.mask_on_factor, node.ins))
         is_part = node.name == ops.CONCATENATE and any(map(choices.is_shuffled, node.ins))
         parts = trace.from_x.intersection(choices.picks_among(node))

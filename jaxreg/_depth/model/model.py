@@ -9,7 +9,8 @@ drops by `choices` of its own. That makes a `Model`.
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
 For gates on rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer
-of them, unless it needs the `whole_batch` or reads rows by their `places`. `rewrite` runs it all.
+of them, unless it needs the `whole_batch` or reads rows by their `places`. `stray_rows` finds
+the state that such gates could not follow. `rewrite` runs it all.
 """
 
 import collections
@@ -35,6 +36,7 @@ from jaxreg._depth.model.pieces import Piece
 from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Code, Twin
+from jaxreg._depth.model.stray_rows import stray_state
 from jaxreg._depth.model.sums import Sum, find_sums
 from jaxreg._depth.model.tracing import Call, Leaf, Trace
 from jaxreg._jax import jaxpr as ops
@@ -198,6 +200,7 @@ class Division:
         self.plan = divide(self.trace, model.sums, self._runs)
         pairs = zip(model.residuals, groups, strict=True)
         self.gates = [group for (found, _), group in pairs if found in self._runs]
+        self._models: dict[int, Model | str] = {}
         self._smaller: dict[int, tuple[Division, Mapping[Value, Hashable]] | str] = {}
         self._twins: dict[tuple[Unit, int], Twin | str] = {}
 
@@ -250,42 +253,11 @@ class Division:
 
     def stray_state(self, unit: Unit) -> Node | None:
         """Where it makes state in which the entries of a dropped example could not be told."""
-        for value, write in self.plan.leaves.pieces.gated.items():
-            is_own = not write.sums.isdisjoint(unit.sums)
-            if is_own and (self._has_stray_rows(value) or self._may_count_rows(value, unit)):
-                return self.trace.program.maker[value]
-        return None
+        return stray_state(self.trace, self.batch, self.plan, unit, self._on_more_rows)
 
-    def _may_count_rows(self, value: Value, unit: Unit) -> bool:
-        """Whether it has no layout, but may be a count for each example of state that has one."""
-        batch = self.batch
-        if value in self.trace.from_x or batch.by_example(value) or batch.rows == 1:
-            return False
-        has_room = batch.rows in self.trace.program.shape(value)
-        return has_room and any(map(batch.by_example, unit.writes))
-
-    def _has_stray_rows(self, value: Value) -> bool:
-        """Where the graph leaves a doubt, a leaf is a total if its shape ignores the batch size."""
-        if self.batch.has_stray_rows(value):
-            return True
-        if not self.batch.may_have_stray_rows(value):
-            return False
-        program, shapes = self.trace.program, self._shapes_on_more_rows
-        reached = program.downstream([value])
-        return any(
-            shapes.get(leaf.path) != program.shape(leaf.new)
-            for leaf in self.trace.leaves
-            if leaf.new in reached and not self.batch.by_example(leaf.new)
-        )
-
-    @functools.cached_property
-    def _shapes_on_more_rows(self) -> Mapping[str, tuple[int, ...]]:
-        """Those of the new state on twice the batch. It has none if the model fails there."""
-        try:
-            trace = Trace.of(self.model.call, *self._inputs_for(2 * self.batch.rows))
-        except Exception:  # Whatever the model raises, nothing is proved.
-            return {}
-        return {leaf.path: trace.program.shape(leaf.new) for leaf in trace.leaves}
+    def _on_more_rows(self) -> Trace | None:
+        model = self._model_on(2 * self.batch.rows)
+        return None if isinstance(model, str) else model.trace
 
     def rows(self, unit: Unit) -> tuple[Rows, str]:
         """Its class and the reason for it, as far as they can be told without a number of rows."""
@@ -333,16 +305,24 @@ class Division:
             types.append(own)
         return jax.tree.unflatten(jax.tree.structure((self.model.x, self.model.state)), types)
 
+    def _model_on(self, rows: int) -> Model | str:
+        """The model on a batch of that size, or the line at which it fails."""
+        if rows not in self._models:
+            inputs = self._inputs_for(rows)
+            try:
+                self._models[rows] = Model(self.model.call, *inputs)
+            except Exception as error:  # Whatever the model raises, masking still works.
+                frames = traceback.extract_tb(error.__traceback__)[::-1]
+                lines = ((frame.filename, frame.lineno, frame.name) for frame in frames)
+                self._models[rows] = own_line(lines)
+        return self._models[rows]
+
     def _traced_on(self, rows: int) -> "tuple[Division, Mapping[Value, Hashable]] | str":
-        model, inputs = self.model, self._inputs_for(rows)
-        try:
-            other = Model(model.call, *inputs)
-        except Exception as error:  # Whatever the model raises, masking still works.
-            frames = traceback.extract_tb(error.__traceback__)[::-1]
-            place = own_line((frame.filename, frame.lineno, frame.name) for frame in frames)
+        model, other = self.model, self._model_on(rows)
+        if isinstance(other, str):
             return (
                 f"it mixes the examples, and the model fails on a batch of another size, at "
-                f"{place}. Put everything that has a batch axis in x, as plain arrays, and let fn "
+                f"{other}. Put everything that has a batch axis in x, as plain arrays, and let fn "
                 "read the batch size from them. With named axes, as in Haliax, name them inside fn"
             )
         if [steps for _, steps in other.residuals] == [steps for _, steps in model.residuals]:

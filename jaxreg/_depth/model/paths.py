@@ -7,9 +7,12 @@ import heapq
 import math
 from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
+
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
+from jaxreg._jax.tracing import is_traced
 
 
 def root(trace: Trace, value: Value) -> Value:
@@ -32,10 +35,19 @@ def _unscaled(trace: Trace, value: Value) -> Value | None:
             if stop and set(node.ins[1:]) == {case, *stop.ins}:
                 return stop.ins[0]
     varying = [i for i, operand in enumerate(node.ins) if operand in trace.from_x]
+    if is_times_zero(program, node):  # As a total starts from `0 * x`.
+        return None
     if len(varying) != 1 or (node.name, varying[0]) in ((ops.DIV, 1), (ops.SELECT, 0)):
         return None
     source = node.ins[varying[0]]
     return source if program.size(source) == program.size(value) else None
+
+
+def is_times_zero(program: Program, node: Node) -> bool:
+    factors = (program.known.get(value) for value in node.ins if node.name == ops.MUL)
+    return any(
+        own is not None and not is_traced(own) and not np.ndim(own) and own == 0 for own in factors
+    )
 
 
 def source_of(

@@ -52,6 +52,9 @@ TIME = {
     "noise in a matmul": over_time(
         lambda h, x, key: h + f(h + x) @ jax.random.normal(key, (4, 4)), jax.random.split(KEY, 4)
     ),
+    "dt in stacked weights": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), jnp.stack([dt * jnp.asarray(W) for dt in DT])
+    )(x),
     "a rollout": lambda x: lax.fori_loop(
         0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
     ),
@@ -714,3 +717,34 @@ def test_layers_whose_weights_x_picks_for_each_example_are_not_time():
 
     table = find_residuals(model, (X, np.zeros(4, int)))
     assert [found.repeats for found in table] == [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("join", "repeats"),
+    [
+        (lambda w: jnp.stack([w[0]] * 3), True),
+        (lambda w: jnp.concatenate([w, w[::-1]]), True),
+        (lambda w: jnp.stack(list(w)), False),
+    ],
+)
+def test_a_stack_that_holds_the_same_weights_again_repeats_them(join, repeats):
+    model = lambda x, w: lax.scan(lambda h, w: (h + f(h, w), None), x, join(w))[0]  # noqa: E731
+    assert {found.repeats for found in find_residuals(model, X, jnp.asarray(OTHERS))} == {repeats}
+
+
+def test_a_state_space_block_is_gated_and_not_its_feedthrough():
+    def model(x):
+        u = jax.nn.standardize(x)
+        return x + jax.nn.gelu((u @ W).cumsum(1) @ OTHERS[0] + W[0] * u)
+
+    assert_close(gated(model, X, gates=[False]), X)
+
+
+def test_a_total_of_experts_that_starts_from_zero_times_x_is_no_stream():
+    def model(x):
+        total = 0 * x
+        for w in OTHERS:
+            total += f(x, w)
+        return x + total
+
+    assert_close(gated(model, X, gates=[False]), X)

@@ -157,6 +157,10 @@ MASKS = {
     "added to a shuffled batch": lambda x: (
         (z := x[random.permutation(KEY, 4)]).at[:2].add(f(z[:2]))
     ),
+    "a window of the batch": lambda x: lax.dynamic_update_slice_in_dim(
+        x, (h := lax.dynamic_slice_in_dim(x, (i := random.randint(KEY, (), 0, 3)), 2)) + f(h), i, 0
+    ),
+    "poisson": lambda x: x + f(x) * random.poisson(KEY, 1.0, (4, 1, 1)),
     "clipped": lambda x: x + f(x) * (1.2 * concrete(W[0, 0]) - 0.1).clip(0, 1),
     "clipped, by content": lambda x: x + f(x) * jax.nn.relu(concrete(x[:, :1, :1]) - 0.1),
     "a root": lambda x: x + f(x) * jnp.sqrt(random.bernoulli(KEY, 0.8, (4, 1, 1)) / 0.8),

@@ -436,6 +436,40 @@ def test_state_that_is_written_by_slots_is_not_taken_to_be_in_the_order_of_the_e
         subset(model, (X, np.array([1, 0, 3, 2])), state=X)
 
 
+ROW = lambda y: jnp.arange(len(y))[:, None]  # noqa: E731
+LOADS = {
+    "by row and expert": lambda old, y: old.at[ROW(y), y.argmax(-1)].add(1.0),
+    "in new zeros": lambda old, y: old + jnp.zeros_like(old).at[ROW(y), y.argmax(-1)].add(1.0),
+}
+STRAY = {
+    "a flat count": lambda old, y: (
+        old.ravel().at[4 * ROW(y) + y.argmax(-1)].add(1.0).reshape(old.shape)
+    ),
+    "a segment sum": lambda old, y: jax.ops.segment_sum(y.reshape(-1, 4), ROW(y).repeat(4), len(y)),
+    "a product of rows": lambda old, y: jnp.tril(jnp.ones((len(y),) * 2)) @ y[:, 0],
+}
+TOTALS = {
+    "a histogram": lambda old, y: old.at[y.argmax(-1), 0].add(1.0),
+    "a covariance": lambda old, y: old + jnp.einsum("bni,bnj->ij", y, y),
+}
+
+
+@pytest.mark.parametrize("name", LOADS | STRAY | TOTALS)
+def test_a_total_for_each_example_follows_its_gate_or_is_refused(name):
+    def model(h, state):
+        y = f(h)
+        return h + y, (LOADS | STRAY | TOTALS)[name](state, y)
+
+    old = jnp.asarray(W)
+    run = jax.jit(lambda old: subset(model, X, state=old, mode="row", execution="mask")[1])
+    if name in STRAY:
+        with pytest.raises(ValueError, match="entries of single examples"):
+            run(old)
+    else:
+        moves = HALF[:, None] | (name in TOTALS)
+        assert_close(run(old), jnp.where(moves, model(X, old)[1], old))
+
+
 def test_a_count_of_examples_that_mixing_branches_share_is_not_made_anew():
     def model(h, state):
         count = state + len(h)
