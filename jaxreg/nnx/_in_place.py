@@ -202,8 +202,8 @@ def gate_residuals(
     Args:
       fn: The forward pass. It must use only the module that it receives.
       module: An NNX module, or a pytree of modules and variables.
-      *args: Further arguments for `fn`, which all examples share. They may be stateful, as `Rngs`
-        are.
+      *args: Further arguments for `fn`, which all examples share. NNX objects among them may
+        have state, as `Rngs` do.
 
     Returns:
       What `fn` returns, or `(that, gates)` with `return_gates`.

@@ -113,7 +113,9 @@ class Choices:
         if name == ops.SELECT and sources[0] in self.values:  # One fixed case is enough.
             is_chosen = [case in self.values or case not in self.drawn for case in sources[1:]]
         combine = any if name in (ops.ADD, ops.SUB, ops.MUL, ops.SELECT) else all
-        return name in _CHOOSES or is_rounded or combine(is_chosen) or self._is_clipped(value)
+        is_one_bit = name == ops.SHIFT_RIGHT and self._facts(value)[0] == (0, 1)
+        is_cut = name in _CHOOSES or is_rounded or is_one_bit or self._is_clipped(value)
+        return is_cut or combine(is_chosen)
 
     def _is_switch(self, choice: Value) -> bool:
         program, node = self._program, self._program.maker.get(choice)
@@ -295,7 +297,8 @@ class Choices:
             return self._constant_after_reshapes(node, facts)
         # A scale or a finer mask beside it does not stop a mask from dropping whole examples.
         counted, decisive = [True] * len(node.ins), _DECISIVE.get(node.name)
-        bounds = {v: facts[v].bounds for v in node.ins if v in self.values and decisive is not None}
+        factors = node.ins[:1] if node.name == ops.DIV else node.ins
+        bounds = {v: facts[v].bounds for v in factors if v in self.values and decisive is not None}
         if masks := [v for v, (low, high) in bounds.items() if low <= (decisive or 0) <= high]:
             coarsest = min(masks, key=lambda mask: max(facts[mask].axes, default=-1))
             counted = [value == coarsest for value in node.ins]

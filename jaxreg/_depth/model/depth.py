@@ -28,6 +28,10 @@ class Obstacle(enum.Enum):
         "or a returned router loss does. Put what is returned in state=, or sow it"
     )
     CARRY = "a dropped step would still change its carry, as by a norm or a scale after the sum"
+    STATE = (
+        "a dropped step would still work on state that it shares with other steps. Give each layer "
+        "an entry of its own, and merge the entries after the call"
+    )
     NEEDED = (
         "a dropped step would still have work or an effect, such as a value that is returned from "
         "inside its branch. Put that value in state=, or sow it"
@@ -61,7 +65,9 @@ def kept_steps(trace: Trace, scan: Node, plan: Plan, is_one_group: bool) -> Kept
     program, body, (unit,) = trace.program, plan.graph, plan.units
     _, carry, _ = scan.scan.operands(body.inputs)
     trunk = [step for step in plan.order if isinstance(step, Node)]
-    if plan.holds or any(node.has_effects for node in trunk):
+    if plan.holds:
+        return Obstacle.STATE
+    if any(node.has_effects for node in trunk):
         return Obstacle.NEEDED
 
     def behind(place: int) -> set[Value]:

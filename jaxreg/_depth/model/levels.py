@@ -3,8 +3,9 @@
 A branch encloses a sum that it alone needs, on a stream that starts inside the branch. Of the two
 levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
 and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
-a block that is not repeated. Then both stay, and the caller must choose. One sum whose
-shortcut is scaled is no level of layers, but the feedthrough `D * u` of a state space model.
+a block that is not repeated. Then both stay, and the caller must choose. An inner sum whose
+shortcut alone is scaled by an array is no layer, but such as the feedthrough `D * u` of a state
+space model.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
@@ -17,7 +18,7 @@ its stream starts and ends on the way to the branch's result, and it has less of
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.paths import between, root
+from jaxreg._depth.model.paths import between, root, source_of
 from jaxreg._depth.model.reasons import ACROSS
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
@@ -25,6 +26,7 @@ from jaxreg._jax import jaxpr as ops
 
 _OUTER = "a long skip, whose inner residuals have most of its work"
 _INNER = "inside a larger branch, which has most of the work"
+_FEEDTHROUGH = "inside a larger branch, with a scaled shortcut such as a feedthrough D * u"
 _SHARED = "part of a value that a larger branch computes and shares, such as its keys"
 
 
@@ -55,14 +57,17 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
             if isinstance(outer, Node):
                 chosen[graph].append(outer)
                 continue
-            needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
             begun = _begun_inside(trace, outer, layers)
+            needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
+            fed = [own for own in needed if begun & _origins(own) and _is_feedthrough(trace, own)]
+            pass_over(graph, fed, _FEEDTHROUGH)
+            needed = [item for item in needed if item not in fed]
             inner = [item for item in needed if begun & _origins(item)]
             own_work = work([outer]) - work(needed)
             if not inner and _only_passes_layers(trace, outer, needed):
                 passed_over.append((outer.line, ACROSS))
                 continue
-            if not inner or own_work > work(inner) or _is_feedthrough(trace, inner):
+            if not inner or own_work > work(inner):
                 pass_over(graph, inner, _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
                 pass_over(graph, aside if own_work > work(aside) else [], _INNER)
@@ -76,12 +81,14 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
     return Sums(chosen, passed_over)
 
 
-def _is_feedthrough(trace: Trace, inner: Sequence[Item]) -> bool:
-    """Whether they all add to one value, of which the first takes a multiple."""
-    first = inner[0]
-    if not isinstance(first, Sum) or any(_origins(item) != {first.origin} for item in inner):
+def _is_feedthrough(trace: Trace, item: Item) -> bool:
+    """Whether its shortcut is scaled by an array that its branch does not read."""
+    if not isinstance(item, Sum):
         return False
-    return any(node.name == ops.MUL for node in between(trace, first.origin, first.shortcut))
+    program = trace.program
+    own = set(between(trace, item.origin, item.shortcut)).difference(item.path)
+    factors = (v for node in own if node.name == ops.MUL for v in node.ins if v not in trace.from_x)
+    return any(program.size(source_of(program, v, ops.KEEPS_NUMBERS)) > 1 for v in factors)
 
 
 def _only_passes_layers(trace: Trace, outer: Sum, needed: Sequence[Item]) -> bool:

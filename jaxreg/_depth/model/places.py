@@ -11,10 +11,10 @@ other trace computes the very same, and *sized* if it does not. Then two things 
 
 from collections.abc import Hashable, Iterator, Mapping
 
-import jax
 import numpy as np
 
 from jaxreg._depth.model.batch import Layout
+from jaxreg._depth.model.fingerprints import fingerprints
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value, with_bodies
 from jaxreg._depth.model.paths import ends_along, source_of
 from jaxreg._depth.model.retracing import Code, Twin
@@ -49,31 +49,14 @@ class _Side:
         self.code, self.program, self.whole = code, code.trace.program, whole
         self.nodes = list(with_bodies(code.nodes))
         self.from_rows = code.reached(set(code.inputs).difference(whole))
-        self.fingerprints = self._fingerprints()
-
-    def _fingerprints(self) -> dict[Value, Hashable]:
-        """For each value that is not from the rows, a hash of all that goes into it."""
-        program, found = self.program, dict[Value, Hashable]()
-        loops = {value: node for node in self.nodes for value in _changing_inputs(node)}
-        for value in sorted(self.code.values - self.from_rows):
-            node, loop = program.maker.get(value), loops.get(value)
-            own: Hashable = None
-            if value in self.whole or value in program.known:
-                own = self.whole[value] if value in self.whole else _content(program.known[value])
-                found[value] = hash((value in self.whole, own))
-                continue
-            if node:
-                own = node.name, node.outs.index(value), node.bodies == () and repr(node.params)
-            elif loop and loop.name == ops.SCAN:
-                own = loop.scan.length
-            elif loop and not self.from_rows.isdisjoint(loop.ins):
-                own = id(
-                    self
-                )  # A `while` does not say how far it counts, so it is taken to differ.
-            found[value] = hash(
-                (own, program.shape(value), *map(found.get, program.sources[value]))
-            )
-        return found
+        # A `while` does not say how far it counts, so that is taken to differ.
+        loops = (
+            n for n in self.nodes if n.name == ops.WHILE and self.from_rows.intersection(n.ins)
+        )
+        counts = {value: id(self) for loop in loops for value in _changing_inputs(loop)}
+        self.fingerprints = fingerprints(
+            self.program, code.values - self.from_rows, {**counts, **whole}
+        )
 
     def sized(self, others: set[Hashable]) -> set[Value]:
         new = (value for value, own in self.fingerprints.items() if own not in others)
@@ -160,13 +143,6 @@ def _changing_inputs(node: Node) -> list[Value]:
     if node.name == ops.SCAN:
         return node.bodies[0].inputs[node.scan.shared :]
     return node.bodies[-1].inputs[-len(node.outs) :] if node.name == ops.WHILE else []
-
-
-def _content(array: jax.Array) -> Hashable:
-    """A model may build a constant anew in each trace. An array on a device is not read."""
-    if is_traced(array) or isinstance(array, jax.Array | jax.Ref):
-        return id(array)
-    return np.shape(array), np.asarray(array).tobytes()
 
 
 def _is_filled(program: Program, value: Value) -> bool:

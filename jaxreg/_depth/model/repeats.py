@@ -89,23 +89,24 @@ def _holds_parameters(trace: Trace, scan: Node, piece: Value) -> bool:
     """Whether that slice is new in each step, by more than noise or one number such as `dt`."""
     program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
     source = source_of(program, stack, {*ops.KEEPS_NUMBERS, ops.TILE, ops.GATHER})
-    if length == 1:
-        return True
-    if program.size(source) < program.size(stack) or _has_equal_parts(trace, source):
-        return False  # The steps take turns.
-    ends = ends_along(program, stack, 0, length)
-    return any(program.size(end) > length and not is_noise(trace, end) for end in ends)
+    if length == 1 or program.size(source) < program.size(stack):  # The steps take turns.
+        return length == 1
+    ends = (end for end in ends_along(program, stack, 0, length) if program.size(end) > length)
+    return any(not is_noise(trace, end) and not _has_equal_parts(trace, end) for end in ends)
 
 
 def _has_equal_parts(trace: Trace, stack: Value) -> bool:
     """Whether it joins the same weights more than once, as `stack([weights] * n)` does."""
-    program, joined = trace.program, trace.program.made_by(stack, *ops.JOINS)
-    if joined is None or ops.joined_axis(joined.name, joined.params):
-        return False
-    parts = [source_of(program, own, {*ops.KEEPS_NUMBERS, ops.REVERSE}) for own in joined.ins]
+    program, parts, waiting = trace.program, [], [stack]
+    while waiting:  # JAX joins a long list in several steps.
+        value = waiting.pop()
+        if joined := program.made_by(value, *ops.JOINS):
+            waiting += joined.ins
+        else:
+            parts.append(source_of(program, value, {*ops.KEEPS_NUMBERS, ops.REVERSE}))
     parts = [own for own in parts if program.size(own) > 1]  # Zeros that pad it are no weights.
-    names = names_of(trace, set(parts))
-    return len({names[own] for own in parts}) < len(parts)
+    names = names_of(trace, set(parts)) if len(parts) > 1 else {}
+    return len(set(map(names.get, parts))) < len(parts)
 
 
 def _changing_inputs(program: Program, scan: Node) -> set[Value]:

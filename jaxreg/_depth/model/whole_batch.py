@@ -12,20 +12,18 @@ must show all of this:
 """
 
 import collections
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 
-import jax
 import numpy as np
 
-from jaxreg._depth.model.batch import Batch
+from jaxreg._depth.model.fingerprints import fingerprints
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value, with_bodies
 from jaxreg._depth.model.owners import Plan
 from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.places import read_by_place
 from jaxreg._depth.model.retracing import Code, Twin
-from jaxreg._depth.model.weights import identity
+from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
-from jaxreg._jax.tracing import is_traced
 
 _ARITHMETIC = {HAND_ON, *ops.ELEMENTWISE} - ops.COMPARISONS
 
@@ -115,30 +113,45 @@ def _handed_total(code: Code, twin: Twin) -> bool:
     """Whether the twin takes something that would differ on a smaller batch.
 
     That may be a total, or rows that hold one, as `mask / mask.sum()` does. The streams are exempt,
-    since the branch is a function of those.
+    since the branch is a function of those, and so is the state as the gates have left it.
     """
-    trace, program, other_program = code.trace, code.trace.program, twin.code.trace.program
-    olds = (leaf.old for leaf in trace.leaves if leaf.old is not None)
-    state = (program.downstream(olds) - trace.main) | set(code.unit.writes.values())
-    streams, other_streams = _streams(code.plan), _streams(twin.code.plan)
+    gated = code.plan.leaves.pieces.gated
+    state = {*gated, *(piece.old for piece in gated.values())}
     for other, (value, layout) in twin.inputs.items():
         if value in state:
             continue
-        behind = program.upstream([value], stop=streams) - streams
-        other_behind = other_program.upstream([other], stop=other_streams) - other_streams
-        if layout:
-            differs = _mixes(code.batch, behind, streams)
-        elif value in trace.from_x:
-            differs = True
-        elif program.is_inexact(value) or program.has_dtype(value, np.integer):
-            shapes = set(map(program.shape, behind)), set(map(other_program.shape, other_behind))
-            differs = shapes[0] != shapes[1]
-        else:
-            continue
-        mine, others = _constants(program, behind), _constants(other_program, other_behind)
-        if differs or _contents(mine, others, not layout) != _contents(others, mine, not layout):
+        behind, other_behind = _behind(code, value), _behind(twin.code, other)
+        if _mixes(code, behind) or (layout is None and value in code.trace.from_x):
+            return True
+        prints = _fingerprints(code.trace, behind), _fingerprints(twin.code.trace, other_behind)
+        sized, other_sized = _sized(code.trace, *prints), _sized(twin.code.trace, *prints[::-1])
+        if layout is None and (sized or other_sized):
+            return True
+        # Rows have another shape on another batch. What differs and keeps its shape is a total.
+        if not sized.isdisjoint(other_sized) or any(name is None for name, _ in sized):
             return True
     return False
+
+
+def _behind(code: Code, value: Value) -> set[Value]:
+    streams = _streams(code.plan)
+    return code.trace.program.upstream([value], stop=streams) - streams
+
+
+def _fingerprints(trace: Trace, values: set[Value]) -> Mapping[Value, Hashable]:
+    places = {value: place for place, value in enumerate(trace.graph.inputs)}
+    return fingerprints(trace.program, values - trace.from_x, places)
+
+
+def _sized(
+    trace: Trace, own: Mapping[Value, Hashable], others: Mapping[Value, Hashable]
+) -> set[tuple[str | None, ops.Shape]]:
+    """The operation and shape of each value that the other trace lacks. A constant has none."""
+    program = trace.program
+    surplus = collections.Counter(own.values()) - collections.Counter(others.values())
+    sized = (value for value in own if own[value] in surplus)
+    names = {v: program.maker[v].name if v in program.maker else None for v in sized}
+    return {(name, program.shape(v)) for v, name in names.items() if name or v in program.known}
 
 
 def _streams(plan: Plan) -> set[Value]:
@@ -147,24 +160,10 @@ def _streams(plan: Plan) -> set[Value]:
     return {*origins, *(value for unit in units for value in unit.outs)}
 
 
-def _mixes(batch: Batch, values: set[Value], streams: set[Value]) -> bool:
+def _mixes(code: Code, values: set[Value]) -> bool:
     """Whether a mixing node makes any of the values. A scan of layers is judged by its body."""
-    makers = batch.mixing.intersection(map(batch.program.maker.get, values))
+    makers = code.batch.mixing.intersection(map(code.trace.program.maker.get, values))
     inside = (
         {v for body in node.bodies for own in body.nodes for v in own.outs} for node in makers
     )
-    return any(map(streams.isdisjoint, inside))
-
-
-def _constants(program: Program, values: Collection[Value]) -> dict[Hashable, jax.Array]:
-    known = (v for v in values if v in program.known and program.has_dtype(v, np.generic))
-    arrays = (program.known[value] for value in known if not is_traced(program.known[value]))
-    return {identity(array): array for array in arrays}
-
-
-def _contents(
-    constants: dict[Hashable, jax.Array], others: Collection[Hashable], with_arrays: bool
-) -> set[bytes]:
-    """Those of the constants that the other trace does not share, so that no weight is read."""
-    own = (np.asarray(array) for name, array in constants.items() if name not in others)
-    return {array.tobytes() for array in own if with_arrays or not array.ndim}
+    return any(map(_streams(code.plan).isdisjoint, inside))

@@ -724,6 +724,8 @@ def test_layers_whose_weights_x_picks_for_each_example_are_not_time():
     [
         (lambda w: jnp.stack([w[0]] * 3), True),
         (lambda w: jnp.concatenate([w, w[::-1]]), True),
+        (lambda w: 2 * jnp.array([w[0]] * 20), True),
+        (lambda w: jnp.stack([w[0]] * 3, 1).swapaxes(0, 1), True),
         (lambda w: jnp.stack(list(w)), False),
     ],
 )
@@ -732,12 +734,30 @@ def test_a_stack_that_holds_the_same_weights_again_repeats_them(join, repeats):
     assert {found.repeats for found in find_residuals(model, X, jnp.asarray(OTHERS))} == {repeats}
 
 
-def test_a_state_space_block_is_gated_and_not_its_feedthrough():
-    def model(x):
-        u = jax.nn.standardize(x)
-        return x + jax.nn.gelu((u @ W).cumsum(1) @ OTHERS[0] + W[0] * u)
+def state_space(u, w):
+    return jax.nn.gelu((u @ w).cumsum(1) @ w.T + W[0] * u)
 
-    assert_close(gated(model, X, gates=[False]), X)
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda u: state_space(u, W),
+        lambda u: state_space(state_space(u, W), OTHERS[0]),
+        lambda u: (y := state_space(u, W)) + f(y, OTHERS[0]),
+    ],
+    ids=["alone", "in series", "with an adapter"],
+)
+def test_a_state_space_block_is_gated_and_not_its_feedthrough(branch):
+    assert_close(gated(lambda x: x + branch(jax.nn.standardize(x)), X, gates=[False]), X)
+
+
+@pytest.mark.parametrize(("scale", "alpha"), [(W[0], 1.0), (1.0, 1.4)])
+def test_a_block_on_a_scaled_stream_is_no_feedthrough(scale, alpha):
+    def model(x, gate=1.0):
+        h = f(x) * scale
+        return x + (alpha * h + gate * f(f(h, OTHERS[0]), OTHERS[1]))
+
+    assert_close(gated(model, X, gates=[False]), model(X, 0.0))
 
 
 def test_a_total_of_experts_that_starts_from_zero_times_x_is_no_stream():

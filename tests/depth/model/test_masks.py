@@ -160,6 +160,7 @@ MASKS = {
     "a window of the batch": lambda x: lax.dynamic_update_slice_in_dim(
         x, (h := lax.dynamic_slice_in_dim(x, (i := random.randint(KEY, (), 0, 3)), 2)) + f(h), i, 0
     ),
+    "a bit": lambda x: x + f(x) * (random.bits(KEY, (4, 1, 1), jnp.uint32) >> 31),
     "poisson": lambda x: x + f(x) * random.poisson(KEY, 1.0, (4, 1, 1)),
     "clipped": lambda x: x + f(x) * (1.2 * concrete(W[0, 0]) - 0.1).clip(0, 1),
     "clipped, by content": lambda x: x + f(x) * jax.nn.relu(concrete(x[:, :1, :1]) - 0.1),
@@ -211,6 +212,9 @@ NOT_MASKS = {
     "tokens that are routed around": lambda x: jnp.concatenate(
         [(h := x[:, (order := random.permutation(KEY, 4))[:2]]) + f(h), x[:, order[2:]]], 1
     )[:, order.argsort()],
+    "shares of random tokens": lambda x: (
+        x + f(x) * ((keep := random.bernoulli(KEY, 0.8, (4, 4, 1))) / keep.sum())
+    ),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }

@@ -316,6 +316,9 @@ def test_a_sum_over_some_rows_is_never_divided_by_the_count_of_all(source):
 
 SHARES = {
     "of a mask": lambda mask: mask / mask.sum(),
+    "of ones": lambda mask: (ones := jnp.ones(mask.shape)) / ones.sum(),
+    "of noise": lambda mask: (noise := random.uniform(KEY, mask.shape)) / noise.sum(),
+    "in constant rows": lambda mask: np.full(mask.shape, 1 / mask.size, np.float32),
     "of the batch": lambda mask: mask / mask.size,
     "in a constant": lambda mask: np.full(4, 1 / mask.size, np.float32),
 }
@@ -468,6 +471,23 @@ def test_a_total_for_each_example_follows_its_gate_or_is_refused(name):
     else:
         moves = HALF[:, None] | (name in TOTALS)
         assert_close(run(old), jnp.where(moves, model(X, old)[1], old))
+
+
+@pytest.mark.parametrize("count", [lambda mask: mask.sum(), lambda mask: mask.size])
+def test_a_running_mean_is_never_divided_by_a_count_of_more_rows_than_it_sums(count):
+    def model(x, state):
+        total = state["count"] + count(x[1])
+
+        def layer(h, own):
+            y = jnp.tanh(100 + f(h, own[0]))  # All ones.
+            return h + y, (own[1] * state["count"] + y[..., 0].sum()) / total
+
+        h, means = lax.scan(layer, x[0], (TABLE[:2], state["means"]))
+        return h, {"count": total, "means": means}
+
+    state = {"count": jnp.zeros(()), "means": jnp.zeros(2)}
+    _, new = subset(model, (X, np.ones((4, 4), np.float32)), state=state, gates=[HALF, HALF])
+    assert_close(new["means"], np.ones(2))
 
 
 def test_a_count_of_examples_that_mixing_branches_share_is_not_made_anew():
