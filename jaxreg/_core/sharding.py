@@ -41,6 +41,16 @@ def mapped_axes(x: jax.Array, axis_name: AxisName) -> tuple[str, ...]:
     return names
 
 
+def _manual_axes() -> list[str]:
+    mesh = jax.sharding.get_abstract_mesh()
+    return [name for name in mesh.manual_axes if mesh.shape[name] > 1]
+
+
+def unchecked_axes() -> list[str]:
+    """Those of `pmap` or `check_vma=False`, along which any value may differ between devices."""
+    return [name for name in _manual_axes() if not varying_axes(lax.axis_index(name))]
+
+
 def agreed_gate(gate: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     """Refuses a batch gate that can differ between devices.
 
@@ -64,11 +74,8 @@ def refuse_shared_key(key: jax.Array, x: jax.Array, draws: str, *, by_row: bool 
     Draws `by_row` must differ only along the axis that splits the batch, which is taken to be one
     along which the key varies. Other draws must differ along every axis that splits `x`.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    manual = [name for name in mesh.manual_axes if mesh.shape[name] > 1]
-    # Under pmap or check_vma=False, a shared key cannot be told from a key for each shard.
-    unchecked = [name for name in manual if not varying_axes(lax.axis_index(name))]
-    shared = [name for name in manual if name in varying_axes(x) - varying_axes(key)]
+    unchecked = unchecked_axes()  # There a shared key cannot be told from a key for each shard.
+    shared = [name for name in _manual_axes() if name in varying_axes(x) - varying_axes(key)]
     if by_row and varying_axes(x) & varying_axes(key):
         shared = []
     if unchecked or shared:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxreg
-from tests.helpers import KEY, assert_close, keys, needs_four_devices
+from tests.helpers import KEY, assert_close, keys, needs_four_devices, normal
 
 
 def kept(key, x, mode="row", **options):
@@ -87,3 +87,21 @@ def test_the_right_calls():
     named = jax.vmap(functools.partial(kept, KEY, axis_name="i"), axis_name="i")(x[:, :1])
     assert_close(named[:, 0], jaxreg.sample_gate(KEY, 8, rate=0.4, mode="row"))
     assert_close(jax.hessian(lambda x: (in_scan(KEY, x) ** 2).sum())(x[0]), 2 * np.eye(5))
+
+
+@needs_four_devices
+@pytest.mark.parametrize("execution", ["mask", "skip"])
+def test_a_device_that_keeps_no_row_still_takes_part_in_the_branch_under_pmap(execution):
+    x, w = normal(2, 2, 4), normal(4, 4)
+    gates = np.array([[False, False], [True, False]])
+
+    def loss(shards):
+        def on_device(shard, x, gate):
+            branch = lambda x: jnp.tanh(x @ lax.all_gather(shard, "data", tiled=True))  # noqa: E731
+            options = {"mode": "row", "execution": execution, "deterministic": False}
+            return jaxreg.residual(None, branch, x, rate=0.5, gate=gate, axis_name=(), **options)
+
+        return jax.pmap(on_device, "data")(shards, x, gates).sum()
+
+    want = jax.grad(lambda w: (2 * gates[..., None] * jnp.tanh(x @ w)).sum())(w)
+    assert_close(jax.grad(loss)(w.reshape(2, 2, 4)).reshape(4, 4), want)

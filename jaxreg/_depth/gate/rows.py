@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxreg._core.sharding import Shards
+from jaxreg._core.sharding import Shards, unchecked_axes
 from jaxreg._core.types import Args, Kwargs, PyTree
 from jaxreg._depth.gate.draws import Array
 from jaxreg._jax.gathers import take_rows
@@ -53,7 +53,7 @@ def fit_odds(sizes: Sequence[int], rates: Sequence[float], shards: int = 1) -> n
 
 def most_anywhere(count: jax.Array, mapped: tuple[str, ...]) -> jax.Array:
     """The largest count of any device. They must agree, since collectives run in a branch."""
-    axes = tuple(dict.fromkeys((*mapped, *sorted(varying_axes(count)))))
+    axes = tuple(dict.fromkeys((*mapped, *sorted(varying_axes(count)), *unchecked_axes())))
     return lax.pmax(count, axes) if axes else count
 
 
