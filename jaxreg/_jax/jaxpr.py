@@ -385,6 +385,11 @@ def update_operands(name: str, ins: Sequence[int]) -> tuple[int, Sequence[int], 
     return (ins[0], ins[1:2], ins[2]) if name in SCATTERS else (ins[0], ins[2:], ins[1])
 
 
+def window_of(params: Params, updates: Shape) -> Shape:
+    """The shape of what a scatter writes at each index."""
+    return tuple(updates[axis] for axis in params["dimension_numbers"].update_window_dims)
+
+
 def update_axis(params: Params, axis: int) -> int:
     """The axis of a scatter's updates that goes with that axis of its indices."""
     windows = params["dimension_numbers"].update_window_dims

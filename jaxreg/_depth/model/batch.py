@@ -120,7 +120,7 @@ class Batch:
 
     def has_room_for_rows(self, value: Value) -> bool:
         """The same, with any total on the way. Even one over the examples may make them anew."""
-        has_room = any(length % self.rows == 0 for length in self.program.shape(value))
+        has_room = any(length >= self.rows for length in self.program.shape(value))
         return has_room and self._is_reached(value, lambda _: False)
 
     def reduces_examples(self, value: Value) -> bool:

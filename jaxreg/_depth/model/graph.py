@@ -156,6 +156,11 @@ class Program:
     def size(self, value: Value) -> int:
         return math.prod(self.shape(value))
 
+    def is_array(self, value: Value) -> bool:
+        """Whether it is a constant that the model was given or built, and no plain number."""
+        known = self.known.get(value)
+        return known is not None and (isinstance(known, jax.Array) or bool(self.shape(value)))
+
     def is_ref(self, value: Value) -> bool:
         return isinstance(self.types[value], jax.ref.AbstractRef)
 

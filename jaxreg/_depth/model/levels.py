@@ -3,9 +3,9 @@
 A branch encloses a sum that it alone needs, on a stream that starts inside the branch. Of the two
 levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
 and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
-a block that is not repeated. Then both stay, and the caller must choose. An inner sum whose
-shortcut alone is scaled by an array is no layer, but such as the feedthrough `D * u` of a state
-space model.
+a block that is not repeated. Then both stay, and the caller must choose. The feedthrough `D * u` of
+a state space model is no layer, so its work counts for the outer level. It is told by standing
+alone on its stream, with a shortcut that an array scales.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
@@ -59,16 +59,15 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 continue
             begun = _begun_inside(trace, outer, layers)
             needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
-            fed = [own for own in needed if begun & _origins(own) and _is_feedthrough(trace, own)]
-            pass_over(graph, fed, _FEEDTHROUGH)
-            needed = [item for item in needed if item not in fed]
             inner = [item for item in needed if begun & _origins(item)]
             own_work = work([outer]) - work(needed)
             if not inner and _only_passes_layers(trace, outer, needed):
                 passed_over.append((outer.line, ACROSS))
                 continue
-            if not inner or own_work > work(inner):
-                pass_over(graph, inner, _INNER)
+            fed = _feedthroughs(trace, inner, layers)
+            if len(fed) == len(inner) or own_work + work(fed) > work(inner) - work(fed):
+                pass_over(graph, fed, _FEEDTHROUGH)
+                pass_over(graph, [item for item in inner if item not in fed], _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
                 pass_over(graph, aside if own_work > work(aside) else [], _INNER)
                 made = [item for item in chosen[graph] if (begun - {outer.origin}) & _origins(item)]
@@ -81,14 +80,23 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
     return Sums(chosen, passed_over)
 
 
-def _is_feedthrough(trace: Trace, item: Item) -> bool:
-    """Whether its shortcut is scaled by an array that its branch does not read."""
-    if not isinstance(item, Sum):
-        return False
+def _feedthroughs(trace: Trace, inner: Sequence[Item], layers: Mapping[Node, Item]) -> list[Item]:
+    """Those that are alone on their stream, with a shortcut that an array of its own scales."""
     program = trace.program
-    own = set(between(trace, item.origin, item.shortcut)).difference(item.path)
-    factors = (v for node in own if node.name == ops.MUL for v in node.ins if v not in trace.from_x)
-    return any(program.size(source_of(program, v, ops.KEEPS_NUMBERS)) > 1 for v in factors)
+    branches = {node for item in inner if isinstance(item, Sum) for node in item.path}
+
+    def is_scaled(found: Sum) -> bool:
+        own = set(between(trace, found.origin, found.shortcut)) - branches
+        factors = {v for node in own if node.name == ops.MUL for v in node.ins} - trace.from_x
+        return any(program.size(source_of(program, v, ops.KEEPS_NUMBERS)) > 1 for v in factors)
+
+    scaled = [item for item in inner if isinstance(item, Sum) and is_scaled(item)]
+    chained = set[Item]()
+    for later in inner if scaled else ():
+        stream = _stream(trace, _origins(later), layers)
+        if earlier := [item for item in inner if not stream.isdisjoint(node_of(item).outs)]:
+            chained.update(earlier, [later])
+    return [item for item in scaled if item not in chained]
 
 
 def _only_passes_layers(trace: Trace, outer: Sum, needed: Sequence[Item]) -> bool:

@@ -35,7 +35,7 @@ def read_by_place(code: Code, twin: Twin) -> Node | None:
         arrays = side.holding_arrays(sized)
         nodes = (
             *side.varying_by_row(arrays & sized),
-            *side.looked_up_by_place(arrays - sized, sized),
+            *side.looked_up_by_place((arrays | side.holding_numbers()) - sized, sized),
         )
         if nodes:
             return nodes[0]
@@ -81,6 +81,14 @@ class _Side:
         arrays |= shared & code.reached(self.whole)  # Such as a count of the examples so far.
         draws = code.trace.draws
         return code.reached(arrays, lambda _, sink: sink not in draws) - self.from_rows
+
+    def holding_numbers(self) -> set[Value]:
+        """What holds a single number from outside, which may be a count of the valid rows."""
+        program, given = self.program, self.code.values
+        numbers = {*filter(program.is_array, given), *self.whole}
+        starts = (v for v in numbers if program.size(v) == 1 and program.has_dtype(v, np.generic))
+        draws = self.code.trace.draws
+        return self.code.reached(starts, lambda _, sink: sink not in draws) - self.from_rows
 
     def varying_by_row(self, arrays: set[Value]) -> Iterator[Node]:
         """The nodes at which one of these sized arrays meets the rows, and may differ by row."""

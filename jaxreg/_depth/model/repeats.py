@@ -32,7 +32,7 @@ def _is_time(trace: Trace, scan: Node) -> bool:
     nodes = scan.bodies[0].nodes
     factors = (node for node in nodes if node.name != ops.ADD)  # What is only added is an input.
     applied = weights_of(trace, nodes) or arrays_of(trace, factors)
-    return applied.isdisjoint(_own_to_each_step(trace, scan))
+    return applied.isdisjoint(_own_to_each_step(trace, scan, may_recur=True))
 
 
 def _reads_slices_of_x(trace: Trace, scan: Node) -> bool:
@@ -61,7 +61,7 @@ def _is_adapted(trace: Trace, scan: Node, piece: Value) -> bool:
     return bool(ends) and ends.isdisjoint(trace.from_x | trace.from_draws) and all(are_matrices)
 
 
-def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
+def _own_to_each_step(trace: Trace, scan: Node, may_recur: bool = False) -> set[Value]:
     """The body's values that hold parameters of one step.
 
     Those come from a stack of matrices. A stack of vectors counts too, unless they only modify a
@@ -70,7 +70,7 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     program, (body,) = trace.program, scan.bodies
     changing = _made_from(body, _changing_inputs(program, scan))
     slices = scan.scan.operands(body.inputs)[2]
-    picked = {own for own in slices if _holds_parameters(trace, scan, own)}
+    picked = {own for own in slices if _holds_parameters(trace, scan, own, may_recur)}
     for node in (node for node in body.nodes if node.name in ops.LOOKUPS):
         stack, (piece,) = node.ins[0], node.outs
         is_enough = program.size(stack) >= scan.scan.length * program.size(piece)
@@ -85,28 +85,39 @@ def _own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     return program.downstream(matrices, stop=scan.outs) | (_made_from(body, vectors) - shared)
 
 
-def _holds_parameters(trace: Trace, scan: Node, piece: Value) -> bool:
-    """Whether that slice is new in each step, by more than noise or one number such as `dt`."""
+def _holds_parameters(trace: Trace, scan: Node, piece: Value, may_recur: bool) -> bool:
+    """Whether that slice is new in each step, by more than noise or one number such as `dt`.
+
+    If it `may_recur`, it need only differ between some steps.
+    """
     program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
     source = source_of(program, stack, {*ops.KEEPS_NUMBERS, ops.TILE, ops.GATHER})
-    if length == 1 or program.size(source) < program.size(stack):  # The steps take turns.
+    takes_turns = program.size(source) < program.size(stack)
+    if length == 1 or (takes_turns and not may_recur):
         return length == 1
-    ends = (end for end in ends_along(program, stack, 0, length) if program.size(end) > length)
-    return any(not is_noise(trace, end) and not _has_equal_parts(trace, end) for end in ends)
+    for end in ends_along(program, stack, 0, length):
+        if program.size(end) > length and not is_noise(trace, end):
+            distinct, count = _distinct_parts(trace, end)
+            if distinct == count or (may_recur and distinct > 1):
+                return True
+    return False
 
 
-def _has_equal_parts(trace: Trace, stack: Value) -> bool:
-    """Whether it joins the same weights more than once, as `stack([weights] * n)` does."""
+def _distinct_parts(trace: Trace, stack: Value) -> tuple[int, int]:
+    """How many different weights it joins, and how many in all. `stack([w] * n)` has 1 and n."""
     program, parts, waiting = trace.program, [], [stack]
+    axes: set[int] = set()
     while waiting:  # JAX joins a long list in several steps.
         value = waiting.pop()
-        if joined := program.made_by(value, *ops.JOINS):
+        joined = program.made_by(value, *ops.JOINS)
+        if joined and axes <= {axis := ops.joined_axis(joined.name, joined.params)}:
+            axes.add(axis if joined.name == ops.CONCATENATE else -1)  # A stack's parts lack it.
             waiting += joined.ins
         else:
             parts.append(source_of(program, value, {*ops.KEEPS_NUMBERS, ops.REVERSE}))
     parts = [own for own in parts if program.size(own) > 1]  # Zeros that pad it are no weights.
     names = names_of(trace, set(parts)) if len(parts) > 1 else {}
-    return len(set(map(names.get, parts))) < len(parts)
+    return len(set(map(names.get, parts))), len(parts)
 
 
 def _changing_inputs(program: Program, scan: Node) -> set[Value]:

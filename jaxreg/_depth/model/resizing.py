@@ -283,10 +283,11 @@ def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
     ) -> Batch:
         with node.eqn.ctx.manager, ops.readable_programs():
             rule = Program(jax.make_jaxpr(fn)(*types))
-        inputs = rule.graph.inputs
-        summable = zero_values(rule, inputs[-cotangents:]) if cotangents else set()
-        if cotangents and not summable.issuperset(rule.graph.outputs):
+        given = list(zip(rule.graph.inputs, ins, strict=True))[len(ins) - cotangents :]
+        if given and not zero_values(rule, dict(given)).issuperset(rule.graph.outputs):
             raise _Unproved
+        # A cotangent with no rows, as that of a weight, is not zero for a dropped example.
+        summable = zero_values(rule, [value for value, rows in given if rows]) if given else set()
         followed = follow_batch(rule, batch.rows, ins, summable)
         summed = [own for own in followed.wants if not any(followed.layouts(own.outs))]
         spread = rule.downstream(value for own in summed for value in own.outs)

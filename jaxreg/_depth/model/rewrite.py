@@ -99,10 +99,10 @@ class Runner:
             )
         if by_rows and (stray := self.division.stray_state(unit)):
             raise ValueError(
-                f"The state from {stray.source} has entries of single examples, but no axis that "
-                "provably holds each apart, so those of a dropped example could not stay. Return "
-                f"it with the result, leave out the sum at {line.source} with where=, or use "
-                "mode='batch'."
+                f"The state from {stray.source} may have entries of single examples, but has no "
+                "axis that provably holds each apart, so those of a dropped example could not "
+                f"stay. Return it with the result, leave out the sum at {line.source} with where=, "
+                "or use mode='batch'."
             )
         if options.remat == "auto" and any(node.place.checkpoints for node in unit.nodes):
             options = dataclasses.replace(options, remat=False)  # The model's own policy decides.

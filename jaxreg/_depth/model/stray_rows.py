@@ -55,14 +55,16 @@ def _follows_batch(trace: Trace, batch: Batch, value: Value, larger: Trace) -> b
 
 
 def _sizes(trace: Trace, leaf: Leaf) -> Hashable:
-    """Its shape, and those of the counts that say where its old entries are written."""
-    program = trace.program
-    written = program.upstream([leaf.new], stop=trace.main)
-    written &= program.downstream([] if leaf.old is None else [leaf.old])
-    scatters = filter(None, (program.made_by(value, *ops.SCATTERS) for value in written))
-    indices = [node.ins[1] for node in scatters if node.ins[0] not in trace.main]
-    counts = _counts_behind(program, indices)
-    return program.shape(leaf.new), frozenset(map(program.shape, counts))
+    """Its shape, and what says where its entries are written: windows, and counts for indices."""
+    program, windows, indices = trace.program, set(), []
+    for value in program.upstream([leaf.new], stop=trace.main) - trace.main:
+        if node := program.made_by(value, *ops.SCATTERS):
+            windows.add(ops.window_of(node.params, program.shape(node.ins[2])))
+            indices.append(node.ins[1])
+        elif node := program.made_by(value, ops.MATMUL):  # Perhaps with a one-hot.
+            indices += set(node.ins) - trace.from_x
+    counts = set(map(program.shape, _counts_behind(program, indices)))
+    return program.shape(leaf.new), frozenset(windows), frozenset(counts)
 
 
 def _counts_behind(program: Program, indices: list[Value]) -> set[Value]:

@@ -49,7 +49,7 @@ def dependence(code: Code, twin: Twin) -> str:
 def handed_indices(code: Code) -> str:
     """Where it may pair the examples as a value from outside tells it to, or an empty string."""
     trace, batch, program = code.trace, code.batch, code.trace.program
-    arrays = (v for node in code.nodes for v in node.ins if v in program.known and program.shape(v))
+    arrays = filter(program.is_array, code.values)
     outside = {*code.inputs, *arrays} - code.streams  # And what is made from these with no work.
     own = set(code.streams)  # All else that comes from the examples.
     mixed: set[Value] = set()

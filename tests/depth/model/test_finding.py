@@ -726,6 +726,7 @@ def test_layers_whose_weights_x_picks_for_each_example_are_not_time():
         (lambda w: jnp.concatenate([w, w[::-1]]), True),
         (lambda w: 2 * jnp.array([w[0]] * 20), True),
         (lambda w: jnp.stack([w[0]] * 3, 1).swapaxes(0, 1), True),
+        (lambda w: jnp.stack([jnp.vstack([own[:2], w[0, 2:]]) for own in w]), False),
         (lambda w: jnp.stack(list(w)), False),
     ],
 )
@@ -742,8 +743,8 @@ def state_space(u, w):
     "branch",
     [
         lambda u: state_space(u, W),
-        lambda u: state_space(state_space(u, W), OTHERS[0]),
-        lambda u: (y := state_space(u, W)) + f(y, OTHERS[0]),
+        lambda u: state_space(f(state_space(u, W), OTHERS[1]), OTHERS[0]),
+        lambda u: (y := f(state_space(u, W), OTHERS[1])) + f(y, OTHERS[0]),
     ],
     ids=["alone", "in series", "with an adapter"],
 )
@@ -758,6 +759,24 @@ def test_a_block_on_a_scaled_stream_is_no_feedthrough(scale, alpha):
         return x + (alpha * h + gate * f(f(h, OTHERS[0]), OTHERS[1]))
 
     assert_close(gated(model, X, gates=[False]), model(X, 0.0))
+
+
+def test_a_stack_of_blocks_with_scaled_shortcuts_keeps_its_gates_inside_a_long_skip():
+    def model(x):
+        h = f(x)
+        for w in OTHERS:
+            h = W[0] * h + f(h, w)
+        return x + h
+
+    assert len(find_residuals(model, X)) == 3
+
+
+def test_a_scan_whose_steps_take_turns_with_their_weights_is_in_doubt_and_not_time():
+    def model(x):
+        one, two, _ = jnp.asarray(OTHERS)
+        return over_time(lambda h, x, w: h + f(h + x, w), jnp.stack([one, one, two, two]))(x)
+
+    assert [found.repeats for found in find_residuals(model, X)] == [True] * 4
 
 
 def test_a_total_of_experts_that_starts_from_zero_times_x_is_no_stream():

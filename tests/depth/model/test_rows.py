@@ -14,6 +14,7 @@ from tests.depth.model.common import HALF, W, X, f, factors, gated, work
 from tests.helpers import KEY, assert_close, normal
 
 TABLE, NEIGHBOURS = normal(6, 4, 4), np.array([[1, 2, 3, 0]] * 4)
+THIRD = jnp.array(3)
 subset = functools.partial(gated, mode="subset", rate=0.5, gates=HALF[None])
 
 
@@ -202,6 +203,10 @@ MASKED = {
     ),
     "a vector for each half": lambda h, w: (
         f(h - h.mean(0), w) * jnp.where(jnp.arange(len(h))[:, None, None] < 2, W[0], W[1])
+    ),
+    "one index from outside": lambda h, w: f(h - h[THIRD], w),
+    "a number of valid rows": lambda h, w: (
+        f(h, w) - (f(h, w) * (jnp.arange(len(h)) < THIRD)[:, None, None]).sum(0) / THIRD
     ),
     "a fixed batch size": lambda h, w: jax.nn.standardize(f(h * X, w), 0),
     "a fixed batch size beside -1": lambda h, w: jax.nn.standardize(
@@ -430,6 +435,12 @@ def test_a_rule_that_sums_more_than_zeros_over_the_examples_is_not_called_apart(
     assert find_residuals(lambda h: h + custom(f(h), W), X)[0].rows == "mixed"
 
 
+def test_a_rule_that_weighs_the_gradient_of_a_weight_by_the_examples_is_not_called_apart():
+    hook = jax.custom_vjp(lambda w, h: w)
+    hook.defvjp(lambda w, h: (w, h), lambda h, g: (jnp.einsum("bni,bnj->ij", h, h @ g), None))
+    assert find_residuals(lambda h: h + f(h, hook(jnp.asarray(W), h)), X)[0].rows == "mixed"
+
+
 def test_state_that_is_written_by_slots_is_not_taken_to_be_in_the_order_of_the_examples():
     def model(x, state):
         y = f(x[0])
@@ -449,6 +460,7 @@ STRAY = {
         old.ravel().at[4 * ROW(y) + y.argmax(-1)].add(1.0).reshape(old.shape)
     ),
     "a segment sum": lambda old, y: jax.ops.segment_sum(y.reshape(-1, 4), ROW(y).repeat(4), len(y)),
+    "a longer buffer": lambda old, y: old.at[: len(y)].add(y[:, 0, 0]),
     "a product of rows": lambda old, y: jnp.tril(jnp.ones((len(y),) * 2)) @ y[:, 0],
 }
 TOTALS = {
@@ -463,7 +475,7 @@ def test_a_total_for_each_example_follows_its_gate_or_is_refused(name):
         y = f(h)
         return h + y, (LOADS | STRAY | TOTALS)[name](state, y)
 
-    old = jnp.asarray(W)
+    old = jnp.zeros(15) if "buffer" in name else jnp.asarray(W)
     run = jax.jit(lambda old: subset(model, X, state=old, mode="row", execution="mask")[1])
     if name in STRAY:
         with pytest.raises(ValueError, match="entries of single examples"):
