@@ -38,8 +38,9 @@ SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any
 SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
 SORT, REVERSE, DROPOUT, ASSEMBLE = "sort", "rev", "jaxreg_dropout", "jaxreg_assemble"
 
+CUSTOM = {CUSTOM_JVP, CUSTOM_VJP}
 # A body takes the operands one for one, but for the index of a cond.
-CALLS = {COND, CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP}
+CALLS = {COND, *CUSTOM, SHARD_MAP}
 # Each result is its operand, stored or named otherwise.
 RELABELS = {
     *(COPY, NAME, "pvary", "device_put", "optimization_barrier"),

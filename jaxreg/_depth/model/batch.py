@@ -120,8 +120,7 @@ class Batch:
 
     def has_room_for_rows(self, value: Value) -> bool:
         """The same, with any total on the way. Even one over the examples may make them anew."""
-        has_room = any(length >= self.rows for length in self.program.shape(value))
-        return has_room and self._is_reached(value, lambda _: False)
+        return self._is_reached(value, lambda _: False)
 
     def reduces_examples(self, value: Value) -> bool:
         """Whether every way from the examples to a leaf takes a plain total over them."""
@@ -352,14 +351,14 @@ class _Follower:
         ):
             return None
         each = [self.graph(body, given[first:]) for body in node.bodies]
-        if node.name in (ops.CUSTOM_JVP, ops.CUSTOM_VJP):
+        if node.name in ops.CUSTOM:
             # Nothing can be gathered inside a custom derivative, so it is gathered on the way in.
             wanted = list(map(self.batch.wanted, node.bodies[0].inputs))
             if wanted != given:
                 given, each = wanted, [self.graph(node.bodies[0], wanted)]
         options = [set(filter(None, layouts)) for layouts in zip(*each, strict=True)]
         self._place(node.outs, [min(own) if len(own) == 1 else None for own in options])
-        is_known = node.name in (ops.COND, ops.CUSTOM_JVP, ops.CUSTOM_VJP)
+        is_known = node.name in (ops.COND, *ops.CUSTOM)
         agree = all(len(own) <= 1 for own in options)
         return given if is_known and agree and not self._mixes_inside(node) else None
 

@@ -36,7 +36,7 @@ def _makes_features(program: Program, node: Node) -> bool:
 
 def _made_from(program: Program, value: Value) -> Sequence[Value]:
     """A function with a custom derivative, such as a ReLU, gives what its body gives."""
-    node = program.made_by(value, ops.CUSTOM_JVP, ops.CUSTOM_VJP)
+    node = program.made_by(value, *ops.CUSTOM)
     return [node.bodies[0].outputs[node.outs.index(value)]] if node else program.sources[value]
 
 
@@ -89,7 +89,11 @@ class Choices:
         is_picked = name in ops.COMPARISONS or (noisy and (is_rounded or self._is_clipped(value)))
         is_scaled = name == ops.DIV and sources[0] in self.values  # By a rate that `x` sets.
         # A straight-through gate is a hard choice plus terms that only carry a gradient.
-        is_hard = is_term and is_all_noisy and not self.values.isdisjoint(drawn)
+        hard = self.values.intersection(drawn) if is_term else set()
+        sizes = [
+            program.size(own) for own in hard & self._trace.from_x
+        ]  # Drawn at a rate from `x`.
+        is_hard = hard and (is_all_noisy or program.size(value) in sizes)
         if (drawn and not data) or ((drawn or noisy) and is_picked) or is_hard or is_scaled:
             self.drawn.add(value)
             if self._is_choice(value, name):

@@ -10,7 +10,7 @@ import dataclasses
 import enum
 from collections.abc import Sequence
 
-import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
@@ -117,8 +117,7 @@ def _is_handed_on(program: Program, unit: Unit, first: Value, last: Value) -> bo
             or node.name in (HAND_ON, ops.CONVERT)
             or (node.name not in ops.CASTS and ops.keeps_order(node.name, node.params))
         )
-        own = program.types[value].dtype
-        if not is_plain or (own != dtype and jnp.promote_types(own, dtype) != own):
+        if not is_plain or not np.can_cast(dtype, program.types[value].dtype):
             return False
         value, passed = holder, passed + (value in shortcuts)
     return passed == len(unit.sums)

@@ -85,7 +85,7 @@ class _Flow:
 
     def _known_rules(self, node: Node) -> dict[Value, _Rule]:
         """Few rules are worth the time of a trace."""
-        if node.name not in (ops.CUSTOM_JVP, ops.CUSTOM_VJP) or node.has_effects:
+        if node.name not in ops.CUSTOM or node.has_effects:
             return {}
         is_identity = all(inner.name in ops.KEEPS_NUMBERS for inner in _inside(node))
         is_first_work = self.program.does_work(node) and self.worked.isdisjoint(node.ins)

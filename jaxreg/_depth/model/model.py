@@ -277,7 +277,9 @@ class Division:
         return self._twins[unit, rows]
 
     def _twin(self, unit: Unit, rows: int) -> Twin | str:
-        code = Code.of(self.trace, self.batch, self.plan, unit)
+        code = Code.of(
+            self.trace, self.batch, self.plan, unit, set(self.proof.unproved(unit.nodes))
+        )
         if handed := whole_batch.handed_indices(code):  # That needs no second trace.
             return handed
         if rows not in self._smaller:

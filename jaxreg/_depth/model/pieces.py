@@ -20,7 +20,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.sums import Sum, Sums
@@ -177,7 +177,7 @@ class Splitter:
             return [self._piece(whole.graph, operand, whole.old)]
         if node.name in ops.CASTS and whole.old is not None:
             before, after = (program.types[value].dtype for value in (operand, whole.value))
-            if node.name != ops.CONVERT or jnp.promote_types(before, after) != before:
+            if node.name != ops.CONVERT or not np.can_cast(after, before):
                 return []  # The old entries would be rounded on their way through.
         is_plain = node.name == ops.TRANSPOSE or ops.keeps_order(node.name, node.params)
         return [self._in_place_of(whole, whole.graph, operand)] if is_plain else []

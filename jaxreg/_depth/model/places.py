@@ -9,7 +9,7 @@ other trace computes the very same, and *sized* if it does not. Then two things 
   any integer that is computed across the examples, such as an `argsort`.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -131,10 +131,18 @@ class _Side:
             tables = [] if node.bodies else arrays.intersection(node.ins)
             if tables and not places.isdisjoint(node.ins) and activations.isdisjoint(node.ins):
                 yield node
-            # A kernel cannot be seen to pair the rows of its operands, so it is taken to.
-            is_kernel = node.name in ops.UNCOUNTED and not self.from_rows.isdisjoint(node.ins)
-            if is_kernel and any(program.shape(own)[:1] == (code.batch.rows,) for own in tables):
+            # What cannot be seen to pair the rows of its operands is taken to.
+            unseen = arrays.intersection(self._unseen(node))
+            has_rows = any(program.shape(own)[:1] == (code.batch.rows,) for own in unseen)
+            if has_rows and not self.from_rows.isdisjoint(node.ins):
                 yield node
+
+    def _unseen(self, node: Node) -> Sequence[Value]:
+        """The operands of a kernel, and those that only the rule of a custom derivative reads."""
+        if node.name not in ops.CUSTOM:
+            return node.ins if node.name in ops.UNCOUNTED else []
+        pairs = zip(node.ins, node.bodies[0].inputs, strict=True)
+        return [outer for outer, inner in pairs if not self.program.sinks[inner]]
 
     def _places(self, sized: set[Value]) -> Iterator[Value]:
         for node in self.nodes:

@@ -92,8 +92,8 @@ def _holds_parameters(trace: Trace, scan: Node, piece: Value, may_recur: bool) -
     """
     program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
     source = source_of(program, stack, {*ops.KEEPS_NUMBERS, ops.TILE, ops.GATHER})
-    takes_turns = program.size(source) < program.size(stack)
-    if length == 1 or (takes_turns and not may_recur):
+    needed = 2 * program.size(piece) if may_recur else program.size(stack)
+    if length == 1 or program.size(source) < min(needed, program.size(stack)):
         return length == 1
     for end in ends_along(program, stack, 0, length):
         if program.size(end) > length and not is_noise(trace, end):
@@ -105,19 +105,24 @@ def _holds_parameters(trace: Trace, scan: Node, piece: Value, may_recur: bool) -
 
 def _distinct_parts(trace: Trace, stack: Value) -> tuple[int, int]:
     """How many different weights it joins, and how many in all. `stack([w] * n)` has 1 and n."""
-    program, parts, waiting = trace.program, [], [stack]
-    axes: set[int] = set()
-    while waiting:  # JAX joins a long list in several steps.
-        value = waiting.pop()
-        joined = program.made_by(value, *ops.JOINS)
-        if joined and axes <= {axis := ops.joined_axis(joined.name, joined.params)}:
-            axes.add(axis if joined.name == ops.CONCATENATE else -1)  # A stack's parts lack it.
-            waiting += joined.ins
-        else:
-            parts.append(source_of(program, value, {*ops.KEEPS_NUMBERS, ops.REVERSE}))
-    parts = [own for own in parts if program.size(own) > 1]  # Zeros that pad it are no weights.
-    names = names_of(trace, set(parts)) if len(parts) > 1 else {}
+    program, joined = trace.program, trace.program.made_by(stack, *ops.JOINS)
+    if joined is None:
+        return 1, 1
+    pieces = _joined(program, stack, ops.joined_axis(joined.name, joined.params))
+    sources = (source_of(program, own, {*ops.KEEPS_NUMBERS, ops.REVERSE}) for own in pieces)
+    parts = [own for own in sources if program.size(own) > 1]  # Zeros that pad it are no weights.
+    names = names_of(trace, set(parts))
     return len(set(map(names.get, parts))), len(parts)
+
+
+def _joined(program: Program, value: Value, axis: int) -> list[Value]:
+    """All that is joined along that axis. JAX joins a long list in several steps."""
+    node = program.made_by(value, *ops.JOINS)
+    if node is None or ops.joined_axis(node.name, node.params) != axis:
+        return [value]
+    if node.name == ops.STACK:
+        return node.ins
+    return [part for own in node.ins for part in _joined(program, own, axis)]
 
 
 def _changing_inputs(program: Program, scan: Node) -> set[Value]:

@@ -11,7 +11,7 @@ A custom derivative must be resized with its rule, so the rule needs the same pr
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jax import lax
 
 from jaxreg._depth.gate.state import zeros
 from jaxreg._depth.model.batch import Batch, Layout, Layouts, follow_batch
-from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.graph import Graph, Node, Program, Value, with_bodies
 from jaxreg._depth.model.steps import Edit, Frame, Step, run, unedited
 from jaxreg._depth.model.zeros import zero_values
 from jaxreg._jax import jaxpr as ops
@@ -46,17 +46,14 @@ class Proof:
     batch: Batch
     _rules: dict[Node, "list[Proof] | None"] = dataclasses.field(default_factory=dict)
 
-    def is_apart(self, nodes: Iterable[Node]) -> bool:
-        for node in nodes:
-            if node in self.batch.mixing:
-                return False
-            if node in self.batch.wants:
-                is_custom = node.name in (ops.CUSTOM_JVP, ops.CUSTOM_VJP)
-                if is_custom and self.rules(node) is None:
-                    return False
-                if not all(self.is_apart(body.nodes) for body in node.bodies):
-                    return False
-        return True
+    def is_apart(self, nodes: Sequence[Node]) -> bool:
+        return self.batch.mixing.isdisjoint(nodes) and not any(self.unproved(nodes))
+
+    def unproved(self, nodes: Sequence[Node]) -> Iterator[Node]:
+        """The custom derivatives that treat the examples apart, but whose rules may not."""
+        for node in filter(self.batch.wants.__contains__, with_bodies(nodes)):
+            if node.name in ops.CUSTOM and self.rules(node) is None:
+                yield node
 
     def rules(self, node: Node) -> "list[Proof] | None":
         """For a `custom_jvp` its rule, and for a `custom_vjp` its forward and backward pass."""

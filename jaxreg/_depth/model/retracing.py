@@ -14,7 +14,7 @@ branch whose smaller trace fails or does not fit is masked.
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -32,6 +32,7 @@ class Code:
     Attributes:
       nodes: Those and the unit's own, in order.
       inputs: What they still read, other than constants.
+      unproved: Custom derivatives whose value treats the examples apart, but whose rule may not.
     """
 
     trace: Trace
@@ -40,9 +41,12 @@ class Code:
     unit: Unit
     nodes: Sequence[Node]
     inputs: Sequence[Value]
+    unproved: Collection[Node]
 
     @classmethod
-    def of(cls, trace: Trace, batch: Batch, plan: Plan, unit: Unit) -> "Code":
+    def of(
+        cls, trace: Trace, batch: Batch, plan: Plan, unit: Unit, unproved: Collection[Node] = ()
+    ) -> "Code":
         program, nodes, inputs = trace.program, set(unit.nodes), set()
         waiting = [*(value for node in unit.nodes for value in node.ins), *unit.writes]
         while waiting:
@@ -58,7 +62,7 @@ class Code:
                 waiting += maker.ins
         # A node with no result has only an effect, and can wait until the end.
         in_order = sorted(nodes, key=lambda node: min(node.outs, default=np.inf))
-        return cls(trace, batch, plan, unit, in_order, sorted(inputs))
+        return cls(trace, batch, plan, unit, in_order, sorted(inputs), unproved)
 
     @functools.cached_property
     def streams(self) -> set[Value]:

@@ -48,31 +48,51 @@ def dependence(code: Code, twin: Twin) -> str:
 
 def handed_indices(code: Code) -> str:
     """Where it may pair the examples as a value from outside tells it to, or an empty string."""
-    trace, batch, program = code.trace, code.batch, code.trace.program
-    arrays = filter(program.is_array, code.values)
-    outside = {*code.inputs, *arrays} - code.streams  # And what is made from these with no work.
-    own = set(code.streams)  # All else that comes from the examples.
-    mixed: set[Value] = set()
-    for node in code.nodes:
+    program, batch, nodes = code.trace.program, code.batch, list(with_bodies(code.nodes))
+    own = code.reached(code.streams | (code.trace.worked & code.values))
+    outside = _from_outside(code, own)
+    mixing = {node for node in nodes if node in batch.mixing or node in code.unproved}
+    unplaced = (out for node in mixing for out in node.outs if out not in batch.strides)
+    mixed = code.reached(unplaced, lambda _, sink: sink not in batch.strides)
+    bodies = (body for node in mixing for body in node.bodies)
+    inside = {node for body in bodies for node in with_bodies(body.nodes)}
+    for node in nodes:
+        if not (node in mixing or node in inside or not mixed.isdisjoint(node.ins)):
+            continue
         given = outside.intersection(node.ins)
         indices = [value for value in given if _may_be_index(program, value)]
-        has_own = not own.isdisjoint(node.ins)
-        if node in batch.mixing or not mixed.isdisjoint(node.ins):
-            is_count = node.name in _ARITHMETIC and not any(map(program.shape, indices))
-            is_paired = has_own and node in batch.mixing and node.name in ops.PAIRINGS
-            if (indices and not is_count) or (is_paired and not given.isdisjoint(batch.strides)):
-                return (
-                    f"it mixes the examples at {node.source}, with values from outside the branch "
-                    "that may be indices into the batch"
-                )
-            mixed.update(value for value in node.outs if value not in batch.strides)
-        for out in set(node.outs) - trace.draws:
-            is_passed = bool(indices) and not program.is_inexact(out)
-            if is_passed or (given and not has_own and not program.does_work(node)):
-                outside.add(out)
-            elif out in trace.from_x:
-                own.add(out)
+        is_count = node.name in _ARITHMETIC and not any(map(program.shape, indices))
+        is_paired = node in mixing and node.name in ops.PAIRINGS and not own.isdisjoint(node.ins)
+        if (indices and not is_count) or (is_paired and (given - own) & batch.strides.keys()):
+            return (
+                f"it mixes the examples at {node.source}, with values from outside the branch "
+                "that may be indices into the batch"
+            )
     return ""
+
+
+def _from_outside(code: Code, own: set[Value]) -> set[Value]:
+    """The inputs and arrays other than its streams, and what holds them with no work between.
+
+    `own` is what the branch computes from its streams, or by work. A ranking of that is no index
+    from outside, though a mask or a bias went into it.
+    """
+    program = code.trace.program
+
+    def holds(source: Value, sink: Value) -> bool:
+        node = program.maker.get(sink)
+        if node is None or node.bodies:  # The way leads through the body.
+            return not (node and source in node.ins and node.name != ops.WHILE)
+        if sink in code.trace.draws:
+            return False
+        if _may_be_index(program, source) and not program.is_inexact(sink):
+            return True
+        is_number = program.is_inexact(sink) or node.name == ops.CONVERT
+        is_held = sink not in own or (is_number and program.is_inexact(source))
+        return is_held and not program.does_work(node)
+
+    arrays = filter(program.is_array, code.values)
+    return code.reached({*code.inputs, *arrays} - code.streams, holds)
 
 
 def _may_be_index(program: Program, value: Value) -> bool:

@@ -55,6 +55,12 @@ TIME = {
     "dt in stacked weights": lambda x: over_time(
         lambda h, x, w: h + f(h + x, w), jnp.stack([dt * jnp.asarray(W) for dt in DT])
     )(x),
+    "tiled weights": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), jnp.tile(W, (4, 1)).reshape(4, 4, 4)
+    )(x),
+    "stacks of stacks": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), jnp.concatenate([jnp.stack([W, W]), jnp.stack([W, W])])
+    )(x),
     "a rollout": lambda x: lax.fori_loop(
         0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
     ),

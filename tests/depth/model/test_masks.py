@@ -92,6 +92,11 @@ MASKS = {
     ),
     "straight through": lambda x: x + straight_through(W[0, 0]) * f(x),
     "straight through, by content": lambda x: x + straight_through(x[:, :1, :1]) * f(x),
+    "straight through, at a rate from x": lambda x: (
+        x
+        + ((p := jax.nn.sigmoid(x[:, :1, :1])) + lax.stop_gradient(random.bernoulli(KEY, p) - p))
+        * f(x)
+    ),
     "categorical": lambda x: x + f(x) * random.categorical(KEY, x[:, 0, :2])[:, None, None],
     "in an ensemble": lambda x: jax.vmap(
         lambda w, key: (h := x @ w) + f(h, w.T) * random.bernoulli(key, 0.8, (4, 1, 1))

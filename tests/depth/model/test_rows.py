@@ -357,8 +357,10 @@ def test_a_branch_that_mixes_may_read_a_mask_and_the_stream_of_another():
         lambda index, y: y[jnp.sort(index[:, None], 1)[:, 0]],
         lambda index, y: jax.nn.one_hot(index, 9)[:, : len(y)] @ y,
         lambda index, y: y[jax.nn.one_hot(index, 9).argmax(1)],
+        lambda index, y: y[(index + y[:, 0] / 9).round().astype(int)],
+        lambda index, y: lax.fori_loop(0, 2, lambda _, y, i=1.0 * index: y[i.astype(int)], y),
     ],
-    ids=["eye", "comparison", "sort", "cut one-hot", "one-hot and back"],
+    ids=["eye", "comparison", "sort", "cut one-hot", "one-hot and back", "offset", "in a loop"],
 )
 def test_indices_into_the_batch_are_followed_in_any_form(gather):
     model = lambda x: x[0] + gather(x[1], f(x[0]))  # noqa: E731
@@ -441,6 +443,19 @@ def test_a_rule_that_weighs_the_gradient_of_a_weight_by_the_examples_is_not_call
     assert find_residuals(lambda h: h + f(h, hook(jnp.asarray(W), h)), X)[0].rows == "mixed"
 
 
+@pytest.mark.parametrize(
+    ("given", "rule"),
+    [(NEIGHBOURS[0], lambda index, g: g[index]), (X, lambda scale, g: g * scale)],
+    ids=["indices", "rows of a closure"],
+)
+def test_what_only_a_backward_rule_reads_may_depend_on_the_whole_batch(given, rule):
+    custom = jax.custom_vjp(lambda y, _: y)
+    custom.defvjp(lambda y, own: (y, own), lambda own, g: (rule(own, g), None))
+    branch = lambda h, w: custom(f(h, w), given)  # noqa: E731
+    got = with_gradients(functools.partial(subset, lambda h, w: h + branch(h, w)))
+    assert_close(got, with_gradients(lambda h, w: h + factors(HALF, 0.5) * branch(h, w)), 1e-4)
+
+
 def test_state_that_is_written_by_slots_is_not_taken_to_be_in_the_order_of_the_examples():
     def model(x, state):
         y = f(x[0])
@@ -461,6 +476,7 @@ STRAY = {
     ),
     "a segment sum": lambda old, y: jax.ops.segment_sum(y.reshape(-1, 4), ROW(y).repeat(4), len(y)),
     "a longer buffer": lambda old, y: old.at[: len(y)].add(y[:, 0, 0]),
+    "a score for each view": lambda old, y: y.reshape(2, -1, 16).mean(-1),
     "a product of rows": lambda old, y: jnp.tril(jnp.ones((len(y),) * 2)) @ y[:, 0],
 }
 TOTALS = {
@@ -475,7 +491,7 @@ def test_a_total_for_each_example_follows_its_gate_or_is_refused(name):
         y = f(h)
         return h + y, (LOADS | STRAY | TOTALS)[name](state, y)
 
-    old = jnp.zeros(15) if "buffer" in name else jnp.asarray(W)
+    old = jnp.zeros(15) if "buffer" in name else jnp.asarray(W[:2, :2] if "view" in name else W)
     run = jax.jit(lambda old: subset(model, X, state=old, mode="row", execution="mask")[1])
     if name in STRAY:
         with pytest.raises(ValueError, match="entries of single examples"):

@@ -783,3 +783,16 @@ def test_a_merged_record_is_refused_if_written_in_place_or_merged_with_unchosen_
     for where in (None, lambda found: found.index == 2):
         with pytest.raises(ValueError, match="would be stale"):
             gated(model, X, state=jnp.ones(2), where=where)
+
+
+def test_a_float8_cache_and_a_rounded_stream_need_no_promotion():
+    def model(h, state):
+        def layer(h, w):
+            y = f(h, w)
+            return (h + y).astype(state.dtype).astype(h.dtype), y.astype(state.dtype)
+
+        return lax.scan(layer, h, jnp.stack([W, -W]))
+
+    old = jnp.ones((2, *X.shape), jnp.float8_e4m3fn)
+    _, new = jax.jit(lambda old: gated(model, X, state=old, gates=[True, False]))(old)
+    assert (new[0] == f(X).astype(old.dtype)).all() and (new[1] == old[1]).all()
