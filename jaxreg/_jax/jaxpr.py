@@ -70,6 +70,8 @@ FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
 # The result is the first operand, with some of its entries changed.
 OVERWRITES = {"scatter", "dynamic_update_slice"}
 UPDATES = SCATTERS | OVERWRITES
+# Each entry of the result is an entry of some operand.
+REARRANGES = KEEPS_NUMBERS | PICKS | JOINS | OVERWRITES
 POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.

@@ -116,15 +116,15 @@ class Batch:
 
         It may if some way from the examples to it takes no total, as a running mean does.
         """
-        return self._is_reached(value, self._takes_total)
+        return self._is_reached(value, lambda node: self._takes_total(node) or self._shrinks(node))
 
     def has_room_for_rows(self, value: Value) -> bool:
         """The same, with any total on the way. Even one over the examples may make them anew."""
-        return self._is_reached(value, lambda _: False)
+        return bool(self.program.shape(value)) and self._is_reached(value, lambda _: False)
 
     def reduces_examples(self, value: Value) -> bool:
         """Whether every way from the examples to a leaf takes a plain total over them."""
-        return not self._is_reached(value, self._reduces_examples)
+        return not self._is_reached(value, lambda n: self._reduces_examples(n) or self._shrinks(n))
 
     def _is_reached(self, value: Value, stops: Callable[[Node], bool]) -> bool:
         """Whether a leaf with no layout has a way from the examples on which no node `stops`."""
@@ -136,7 +136,7 @@ class Batch:
             if value in self.strides:
                 return True
             node = program.maker.get(value)
-            if value in seen or (node and stops(node)) or program.size(value) < self.rows:
+            if value in seen or (node and stops(node)):
                 continue
             seen.add(value)
             around = node.ins if node and node.bodies else ()  # The way leads through the body.
@@ -146,10 +146,17 @@ class Batch:
     def _takes_total(self, node: Node) -> bool:
         if node.name == ops.MATMUL and node not in self.mixing:  # Not one with a weight.
             return self._from_examples.issuperset(node.ins)
-        return node.name in ops.TOTALS or node.name in ops.formulas
+        is_quantile = node.name == ops.SORT and node not in self.wants
+        return node.name in ops.TOTALS or node.name in ops.formulas or is_quantile
+
+    def _shrinks(self, node: Node) -> bool:
+        """Whether it computes fewer numbers than there are examples, and not by picking."""
+        is_plain = node.name in ops.REARRANGES | ops.ELEMENTWISE or node.name == HAND_ON
+        is_small = all(self.program.size(out) < self.rows for out in node.outs)
+        return is_small and not (is_plain or node.bodies)
 
     def _reduces_examples(self, node: Node) -> bool:
-        is_plain = node.name != ops.MATMUL and node.name not in ops.SCATTERS
+        is_plain = node.name not in (ops.MATMUL, ops.SORT, *ops.SCATTERS)
         return is_plain and node in self.mixing and self._takes_total(node)
 
     @functools.cached_property

@@ -190,7 +190,8 @@ class Choices:
                 continue
             (low, high), own = self._facts(choice)
             axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
-            if is_product and len(axes) < len(own):
+            is_diagonal = self._program.shape(choice) == (self._examples,) * 2 and axes == {0}
+            if is_product and len(axes) < len(own) and not is_diagonal:
                 continue  # It varies along an axis that is summed over.
             if is_product:
                 is_sign = (low, high) == (-1, 1)

@@ -91,16 +91,20 @@ def between(trace: Trace, origin: Value, end: Value) -> list[Node]:
     return onwards(origin, sorted(behind, key=lambda node: node.outs[0]))
 
 
-def ends_along(program: Program, value: Value, axis: int, count: int, run: int = 1) -> set[Value]:
+def ends_along(
+    program: Program, value: Value, axis: int, count: int, run: int = 1, above: int = 0
+) -> dict[Value, int]:
     """Where the differences come from between the `count` parts of an axis, of `run` entries each.
 
-    The axis is followed back as far as it can be. There is no end if all the parts are equal.
+    The axis is followed back as far as it can be, while a part holds more than `above` numbers.
+    Each end comes with its own number of parts. There is no end if all the parts are equal.
     """
-    ends, waiting, seen = set(), [(value, axis, run)], set()
+    ends, waiting, seen = dict[Value, int](), [(value, axis, run)], set()
     while waiting:
         value, axis, run = place = waiting.pop()
         node = program.maker.get(value)
-        if place in seen or program.shape(value)[axis] == 1:
+        parts = program.shape(value)[axis] // run
+        if place in seen or program.shape(value)[axis] == 1 or program.size(value) <= above * parts:
             continue
         seen.add(place)
         links = [link for link in program.links(node) if link.outs[0] == axis] if node else []
@@ -116,7 +120,7 @@ def ends_along(program: Program, value: Value, axis: int, count: int, run: int =
         elif node and links and node.name == ops.GATHER and links[0].ins[0] is None:
             index_axis = links[0].ins[1]  # Other indices give whole other parts of the table.
             if index_axis is not None and ends_along(program, node.ins[1], index_axis, count, run):
-                ends.add(value)
+                ends[value] = parts
         elif node and links:
             pairs = zip(node.ins, links[0].ins, strict=True)
             waiting += ((operand, own, run) for operand, own in pairs if own is not None)
@@ -127,7 +131,7 @@ def ends_along(program: Program, value: Value, axis: int, count: int, run: int =
         ]:
             waiting.append((program.sources[value][0], axis, run))  # A body is handed it.
         else:
-            ends.add(value)
+            ends[value] = ends.get(value, 1) * parts
     return ends
 
 

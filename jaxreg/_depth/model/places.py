@@ -22,8 +22,7 @@ from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.tracing import is_traced
 
 # From integers that are no places, these make none.
-_MAKE_NO_PLACES = {HAND_ON, ops.SORT, ops.STACK, ops.CONCATENATE}
-_MAKE_NO_PLACES |= ops.ELEMENTWISE | ops.KEEPS_NUMBERS | ops.PICKS | ops.OVERWRITES
+_MAKE_NO_PLACES = {HAND_ON, ops.SORT, *ops.ELEMENTWISE, *ops.REARRANGES}
 
 
 def read_by_place(code: Code, twin: Twin) -> Node | None:
@@ -110,7 +109,7 @@ class _Side:
         if layout is None:
             return source_of(self.program, value, ops.SPREADS) not in sized
         ends = ends_along(self.program, value, layout.axis, self.code.batch.rows, layout.run)
-        return ends <= self.code.trace.draws
+        return ends.keys() <= self.code.trace.draws
 
     def looked_up_by_place(self, arrays: set[Value], sized: set[Value]) -> Iterator[Node]:
         """The nodes at which one of these fixed arrays meets a number that may be a place."""
@@ -128,7 +127,9 @@ class _Side:
 
         places = code.reached(self._places(sized), stays_a_place)
         for node in self.nodes:
-            tables = [] if node.bodies else arrays.intersection(node.ins)
+            # To add a count of the examples to an array, as a histogram does, picks nothing.
+            is_counted = node.name == ops.ADD and not self.from_rows.isdisjoint(node.ins)
+            tables = [] if node.bodies or is_counted else arrays.intersection(node.ins)
             if tables and not places.isdisjoint(node.ins) and activations.isdisjoint(node.ins):
                 yield node
             # What cannot be seen to pair the rows of its operands is taken to.

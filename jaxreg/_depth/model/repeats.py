@@ -55,10 +55,9 @@ def _reads_slices_of_x(trace: Trace, scan: Node) -> bool:
 
 def _is_adapted(trace: Trace, scan: Node, piece: Value) -> bool:
     """Whether `x` only picks or mixes matrices that each step has of its own, as for a task."""
-    program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
-    ends = ends_along(program, stack, 0, length) if len(program.shape(piece)) > 1 else set()
-    are_matrices = (program.size(end) > length * program.shape(stack)[-1] for end in ends)
-    return bool(ends) and ends.isdisjoint(trace.from_x | trace.from_draws) and all(are_matrices)
+    is_matrix = sum(length > 1 for length in trace.program.shape(piece)) > 1
+    ends = _own_ends(trace, scan, piece) if is_matrix else {}
+    return bool(ends) and trace.from_x.isdisjoint(ends)
 
 
 def _own_to_each_step(trace: Trace, scan: Node, may_recur: bool = False) -> set[Value]:
@@ -86,33 +85,39 @@ def _own_to_each_step(trace: Trace, scan: Node, may_recur: bool = False) -> set[
 
 
 def _holds_parameters(trace: Trace, scan: Node, piece: Value, may_recur: bool) -> bool:
-    """Whether that slice is new in each step, by more than noise or one number such as `dt`.
+    """Whether that slice is new in each step, by more than noise or a factor such as `dt`.
 
     If it `may_recur`, it need only differ between some steps.
     """
-    program, length, (stack,) = trace.program, scan.scan.length, trace.program.sources[piece]
-    source = source_of(program, stack, {*ops.KEEPS_NUMBERS, ops.TILE, ops.GATHER})
-    needed = 2 * program.size(piece) if may_recur else program.size(stack)
-    if length == 1 or program.size(source) < min(needed, program.size(stack)):
-        return length == 1
-    for end in ends_along(program, stack, 0, length):
-        if program.size(end) > length and not is_noise(trace, end):
-            distinct, count = _distinct_parts(trace, end)
-            if distinct == count or (may_recur and distinct > 1):
-                return True
-    return False
+    length = scan.scan.length
+    needed = 2 if may_recur else length
+    ends = _own_ends(trace, scan, piece).items()
+    return length == 1 or any(_count_parts(trace, end, parts) >= needed for end, parts in ends)
 
 
-def _distinct_parts(trace: Trace, stack: Value) -> tuple[int, int]:
-    """How many different weights it joins, and how many in all. `stack([w] * n)` has 1 and n."""
-    program, joined = trace.program, trace.program.made_by(stack, *ops.JOINS)
-    if joined is None:
-        return 1, 1
-    pieces = _joined(program, stack, ops.joined_axis(joined.name, joined.params))
+def _own_ends(trace: Trace, scan: Node, piece: Value) -> dict[Value, int]:
+    """The arrays by which that slice changes: by more than a number, or a matrix than a vector."""
+    program, (stack,) = trace.program, trace.program.sources[piece]
+    lengths = [length for length in program.shape(piece) if length > 1]
+    above = max(lengths) if len(lengths) > 1 else 1
+    ends = ends_along(program, stack, 0, scan.scan.length, above=above)
+    return {end: parts for end, parts in ends.items() if not is_noise(trace, end)}
+
+
+def _count_parts(trace: Trace, stack: Value, parts: int) -> int:
+    """How many of its parts may differ. In `stack([w] * n)` or `table[arange(n) % 2]`, few do."""
+    program, node = trace.program, trace.program.maker.get(stack)
+    if node and node.name == ops.GATHER:
+        table, index = map(program.size, node.ins)
+        has_codes = index > parts * program.shape(node.ins[1])[-1]  # As for a codebook.
+        return parts if has_codes else min(parts, parts * table // program.size(stack))
+    if node is None or node.name not in ops.JOINS:
+        return parts
+    pieces = _joined(program, stack, ops.joined_axis(node.name, node.params))
     sources = (source_of(program, own, {*ops.KEEPS_NUMBERS, ops.REVERSE}) for own in pieces)
-    parts = [own for own in sources if program.size(own) > 1]  # Zeros that pad it are no weights.
-    names = names_of(trace, set(parts))
-    return len(set(map(names.get, parts))), len(parts)
+    arrays = [own for own in sources if program.size(own) > 1]  # Zeros that pad it are no weights.
+    distinct = set(map(names_of(trace, set(arrays)).get, arrays))
+    return parts * len(distinct) // len(arrays) if arrays else 0
 
 
 def _joined(program: Program, value: Value, axis: int) -> list[Value]:

@@ -286,6 +286,8 @@ def _proved_rules(proof: Proof, node: Node) -> list[Proof]:
         # A cotangent with no rows, as that of a weight, is not zero for a dropped example.
         summable = zero_values(rule, [value for value, rows in given if rows]) if given else set()
         followed = follow_batch(rule, batch.rows, ins, summable)
+        if given and not summable.issuperset(followed.strides.keys() & rule.graph.outputs):
+            raise _Unproved
         summed = [own for own in followed.wants if not any(followed.layouts(own.outs))]
         spread = rule.downstream(value for own in summed for value in own.outs)
         has_tracer = any(map(is_traced, rule.known.values()))

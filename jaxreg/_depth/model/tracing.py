@@ -81,7 +81,8 @@ class Trace:
         for i, path in enumerate(by_path(after), results):
             if graph.nodes and graph.outputs[i] not in inputs:
                 maker = program.maker.get(graph.outputs[i], graph.nodes[0])  # A constant has none.
-                graph.outputs[i] = program.handed_on(graph, graph.outputs[i], maker.eqn, Place())
+                place = Place(maker.place.calls)
+                graph.outputs[i] = program.handed_on(graph, graph.outputs[i], maker.eqn, place)
                 leaves.append(Leaf(path, graph.outputs[i], olds.get(path)))
         from_x = frozenset(program.downstream(graph.inputs[:count]))
         main = frozenset(program.upstream(graph.outputs[:results]))

@@ -53,7 +53,9 @@ def is_noise(trace: Trace, value: Value) -> bool:
         return False
     program = trace.program
     given = (own for own in program.upstream([value]) if not program.sources[own])
-    return not any(len(program.shape(own)) > 1 and program.is_inexact(own) for own in given)
+    least = max(program.size(value), 2)  # A flat vector may hold all of a model's matrices.
+    arrays = (own for own in given if len(program.shape(own)) > 1 or program.size(own) >= least)
+    return not any(map(program.is_inexact, arrays))
 
 
 def _worked_on(trace: Trace, node: Node) -> set[Value]:

@@ -25,7 +25,8 @@ from jaxreg._depth.model.retracing import Code, Twin
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-_ARITHMETIC = {HAND_ON, *ops.ELEMENTWISE} - ops.COMPARISONS
+# An integer passes through these as a number, as a count does, and is no index yet.
+_ARITHMETIC = {HAND_ON, *ops.ELEMENTWISE, *ops.KEEPS_NUMBERS, *ops.JOINS} - ops.COMPARISONS
 
 
 def dependence(code: Code, twin: Twin) -> str:
@@ -59,11 +60,10 @@ def handed_indices(code: Code) -> str:
     for node in nodes:
         if not (node in mixing or node in inside or not mixed.isdisjoint(node.ins)):
             continue
-        given = outside.intersection(node.ins)
-        indices = [value for value in given if _may_be_index(program, value)]
-        is_count = node.name in _ARITHMETIC and not any(map(program.shape, indices))
+        given = outside.intersection(node.ins[1:] if node.name in ops.UPDATES else node.ins)
+        is_index = node.name not in _ARITHMETIC and any(_may_be_index(program, v) for v in given)
         is_paired = node in mixing and node.name in ops.PAIRINGS and not own.isdisjoint(node.ins)
-        if (indices and not is_count) or (is_paired and (given - own) & batch.strides.keys()):
+        if is_index or (is_paired and (given - own) & batch.strides.keys()):
             return (
                 f"it mixes the examples at {node.source}, with values from outside the branch "
                 "that may be indices into the batch"
@@ -72,12 +72,12 @@ def handed_indices(code: Code) -> str:
 
 
 def _from_outside(code: Code, own: set[Value]) -> set[Value]:
-    """The inputs and arrays other than its streams, and what holds them with no work between.
+    """The inputs and arrays other than its streams, and what may still hold their numbers.
 
     `own` is what the branch computes from its streams, or by work. A ranking of that is no index
     from outside, though a mask or a bias went into it.
     """
-    program = code.trace.program
+    program, from_streams = code.trace.program, code.reached(code.streams)
 
     def holds(source: Value, sink: Value) -> bool:
         node = program.maker.get(sink)
@@ -88,8 +88,10 @@ def _from_outside(code: Code, own: set[Value]) -> set[Value]:
         if _may_be_index(program, source) and not program.is_inexact(sink):
             return True
         is_number = program.is_inexact(sink) or node.name == ops.CONVERT
-        is_held = sink not in own or (is_number and program.is_inexact(source))
-        return is_held and not program.does_work(node)
+        if sink not in from_streams:
+            return is_number or sink not in own
+        is_plain = node.name in _ARITHMETIC or node.name in ops.PICKS
+        return is_plain and is_number and program.is_inexact(source)
 
     arrays = filter(program.is_array, code.values)
     return code.reached({*code.inputs, *arrays} - code.streams, holds)

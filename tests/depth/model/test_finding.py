@@ -61,6 +61,12 @@ TIME = {
     "stacks of stacks": lambda x: over_time(
         lambda h, x, w: h + f(h + x, w), jnp.concatenate([jnp.stack([W, W]), jnp.stack([W, W])])
     )(x),
+    "dt from a table": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), jnp.asarray(normal(4, 50))[:, 0, None, None] * W
+    )(x),
+    "dt for each channel": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), jnp.asarray(OTHERS[0])[:, None] * W
+    )(x),
     "a rollout": lambda x: lax.fori_loop(
         0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
     ),
@@ -734,6 +740,10 @@ def test_layers_whose_weights_x_picks_for_each_example_are_not_time():
         (lambda w: jnp.stack([w[0]] * 3, 1).swapaxes(0, 1), True),
         (lambda w: jnp.stack([jnp.vstack([own[:2], w[0, 2:]]) for own in w]), False),
         (lambda w: jnp.stack(list(w)), False),
+        (lambda w: w[jnp.arange(4) % 3], True),
+        (lambda w: w[..., :2].repeat(2, -1), False),
+        (lambda w: w[0, 0][(w > 0).astype(int)], False),
+        (lambda w: (w.ravel() + jax.random.normal(KEY, (48,))).reshape(w.shape), False),
     ],
 )
 def test_a_stack_that_holds_the_same_weights_again_repeats_them(join, repeats):

@@ -166,6 +166,9 @@ MASKS = {
         x, (h := lax.dynamic_slice_in_dim(x, (i := random.randint(KEY, (), 0, 3)), 2)) + f(h), i, 0
     ),
     "a bit": lambda x: x + f(x) * (random.bits(KEY, (4, 1, 1), jnp.uint32) >> 31),
+    "a diagonal": lambda x: (
+        x + jnp.tensordot(jnp.diag(1.0 * random.bernoulli(KEY, 0.8, (4,))), f(x), 1)
+    ),
     "poisson": lambda x: x + f(x) * random.poisson(KEY, 1.0, (4, 1, 1)),
     "clipped": lambda x: x + f(x) * (1.2 * concrete(W[0, 0]) - 0.1).clip(0, 1),
     "clipped, by content": lambda x: x + f(x) * jax.nn.relu(concrete(x[:, :1, :1]) - 0.1),

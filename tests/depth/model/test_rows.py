@@ -359,8 +359,8 @@ def test_a_branch_that_mixes_may_read_a_mask_and_the_stream_of_another():
         lambda index, y: y[jax.nn.one_hot(index, 9).argmax(1)],
         lambda index, y: y[(index + y[:, 0] / 9).round().astype(int)],
         lambda index, y: lax.fori_loop(0, 2, lambda _, y, i=1.0 * index: y[i.astype(int)], y),
+        lambda index, y: y[(index[:, None] @ jnp.ones(1)).astype(int)],
     ],
-    ids=["eye", "comparison", "sort", "cut one-hot", "one-hot and back", "offset", "in a loop"],
 )
 def test_indices_into_the_batch_are_followed_in_any_form(gather):
     model = lambda x: x[0] + gather(x[1], f(x[0]))  # noqa: E731
@@ -388,6 +388,15 @@ def test_a_branch_may_mix_the_examples_in_groups():
 def test_a_branch_that_mixes_may_count_the_tokens_of_a_mask():
     model = lambda x: x[0] + f(x[0] - (x[0] * x[1]).sum((0, 1)) / x[1].sum())  # noqa: E731
     assert find_residuals(model, (X, X[..., :1] > 0))[0].rows == "mixed"
+
+
+def test_a_router_may_leave_out_padding():
+    def model(x):
+        h, mask = x
+        chosen = jax.nn.one_hot(f(h).argmax(-1), 4) * mask
+        return h + f(h) * chosen * (chosen.cumsum(0).astype(int) < 2)
+
+    assert find_residuals(model, (X, np.ones((4, 4, 1), np.float32)))[0].rows == "mixed"
 
 
 def test_a_branch_that_mixes_may_mask_by_lengths():
@@ -456,6 +465,23 @@ def test_what_only_a_backward_rule_reads_may_depend_on_the_whole_batch(given, ru
     assert_close(got, with_gradients(lambda h, w: h + factors(HALF, 0.5) * branch(h, w)), 1e-4)
 
 
+def test_a_rule_that_gives_the_examples_a_share_of_a_weights_gradient_is_not_called_apart():
+    hook = jax.custom_vjp(lambda w, h: w)
+    hook.defvjp(lambda w, h: (w, h), lambda h, g: (g, h * g.sum()))
+    assert find_residuals(lambda h: h + f(h, hook(jnp.asarray(W), h)), X)[0].rows == "mixed"
+
+
+@pytest.mark.parametrize(
+    "add", [lambda old, i: old.at[i].add(1), lambda old, i: old + jnp.bincount(i.ravel(), length=4)]
+)
+def test_a_count_of_integers_in_the_state_is_no_index(add):
+    def model(h, state):
+        y = f(h)
+        return h + y, add(state, y.argmax(-1))
+
+    assert find_residuals(model, X, state=np.zeros(4, np.int32))[0].rows == "mixed"
+
+
 def test_state_that_is_written_by_slots_is_not_taken_to_be_in_the_order_of_the_examples():
     def model(x, state):
         y = f(x[0])
@@ -477,10 +503,13 @@ STRAY = {
     "a segment sum": lambda old, y: jax.ops.segment_sum(y.reshape(-1, 4), ROW(y).repeat(4), len(y)),
     "a longer buffer": lambda old, y: old.at[: len(y)].add(y[:, 0, 0]),
     "a score for each view": lambda old, y: y.reshape(2, -1, 16).mean(-1),
+    "a score for half of the views": lambda old, y: y[: len(y) // 2].mean(1)[:, :1] * old[:1],
+    "one example's views": lambda old, y: y[0, 0, :1] * old,
     "a product of rows": lambda old, y: jnp.tril(jnp.ones((len(y),) * 2)) @ y[:, 0],
 }
 TOTALS = {
     "a histogram": lambda old, y: old.at[y.argmax(-1), 0].add(1.0),
+    "a median": lambda old, y: jnp.median(y, 0),
     "a covariance": lambda old, y: old + jnp.einsum("bni,bnj->ij", y, y),
 }
 
