@@ -114,10 +114,11 @@ def _count_parts(trace: Trace, stack: Value, parts: int) -> int:
     if node is None or node.name not in ops.JOINS:
         return parts
     pieces = _joined(program, stack, ops.joined_axis(node.name, node.params))
-    sources = (source_of(program, own, {*ops.KEEPS_NUMBERS, ops.REVERSE}) for own in pieces)
-    arrays = [own for own in sources if program.size(own) > 1]  # Zeros that pad it are no weights.
-    distinct = set(map(names_of(trace, set(arrays)).get, arrays))
-    return parts * len(distinct) // len(arrays) if arrays else 0
+    sources = {own: source_of(program, own, {*ops.KEEPS_NUMBERS, ops.REVERSE}) for own in pieces}
+    names = names_of(trace, set(sources.values()))
+    distinct = {names[own]: program.size(own) for own in sources.values() if program.size(own) > 1}
+    padding = (program.size(own) for own in pieces if program.size(sources[own]) == 1)
+    return parts * sum([*distinct.values(), *padding]) // program.size(stack)
 
 
 def _joined(program: Program, value: Value, axis: int) -> list[Value]:

@@ -59,7 +59,8 @@ TIME = {
         lambda h, x, w: h + f(h + x, w), jnp.tile(W, (4, 1)).reshape(4, 4, 4)
     )(x),
     "stacks of stacks": lambda x: over_time(
-        lambda h, x, w: h + f(h + x, w), jnp.concatenate([jnp.stack([W, W]), jnp.stack([W, W])])
+        lambda h, x, w: h + f(h + x, w),
+        jnp.concatenate([jnp.stack([W, W]), jnp.broadcast_to(W, (2, 4, 4))]),
     )(x),
     "dt from a table": lambda x: over_time(
         lambda h, x, w: h + f(h + x, w), jnp.asarray(normal(4, 50))[:, 0, None, None] * W
