@@ -36,7 +36,8 @@ CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
 SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
-SORT, REVERSE, DROPOUT, ASSEMBLE = "sort", "rev", "jaxreg_dropout", "jaxreg_assemble"
+SORT, REVERSE, PAD = "sort", "rev", "pad"
+DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
 CUSTOM = {CUSTOM_JVP, CUSTOM_VJP}
 # A body takes the operands one for one, but for the index of a cond.
@@ -83,7 +84,7 @@ COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gath
 KEEP_ZERO = {
     *(*KEEPS_NUMBERS, *PICKS, *UPDATES, *COLLECTIVES, *ROUNDINGS, STOP_GRADIENT),
     *(ADD, SUB, ADD_GRADIENTS, NEGATE, SELECT, STACK, CONCATENATE, REDUCE_SUM, "reduce_max"),
-    *("pad", "cumsum", "fft", "real", "imag", "complex", "conj", "abs", "square", "sqrt", "tanh"),
+    *(PAD, "cumsum", "fft", "real", "imag", "complex", "conj", "abs", "square", "sqrt", "tanh"),
 }
 # Real work, of a size that the equation does not show.
 UNCOUNTED = {
@@ -547,7 +548,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_leading(2), "cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"),
     REVERSE: _along("dimensions"),
     "unstack": _removing("axis"),
-    "pad": _in_place(_padded_axes),
+    PAD: _in_place(_padded_axes),
     "fft": _in_place(lambda params, _: range(-len(params["fft_lengths"]), 0)),
     "dynamic_update_slice": _update_slice,
     BROADCAST: _broadcast,

@@ -80,7 +80,10 @@ class Batch:
         """None if it holds no examples, or has them spread over several axes."""
         if self.rows == 1:
             return WHOLE
-        shape, stride = self.program.shape(value), self.strides.get(value)
+        return self._laid_out(value, self.strides.get(value))
+
+    def _laid_out(self, value: Value, stride: int | None) -> Layout | None:
+        shape = self.program.shape(value)
         for axis in range(len(shape)) if stride else ():
             run, rest = divmod(stride or 0, math.prod(shape[axis + 1 :]))
             if run and not rest and shape[axis] % (run * self.rows) == 0:
@@ -189,12 +192,19 @@ class Batch:
             ):
                 found.add(Layout(axis, 1))
             elif len(user.outs) == 1 and (later := self.wanted(user.outs[0], depth - 1)):
-                links = [link for link in self.program.links(user) if link.outs[0] == later.axis]
-                axis = links[0].ins[place] if links else None
-                if axis is None and (user.name, place) == (ops.GATHER, 0):
-                    axis = self._counted(user, later)
-                found.add(None if axis is None else Layout(axis, later.run))
+                found.add(self._before(user, place, later))
         return found.pop() if len(found) == 1 else None
+
+    def _before(self, node: Node, place: int, later: Layout) -> Layout | None:
+        """The layout of that operand, if the node's result is to have the `later` one."""
+        if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
+            inner = math.prod(self.program.shape(node.outs[0])[later.axis + 1 :])
+            return self._laid_out(node.ins[place], later.run * inner)
+        links = [link for link in self.program.links(node) if link.outs[0] == later.axis]
+        axis = links[0].ins[place] if links else None
+        if axis is None and (node.name, place) == (ops.GATHER, 0):
+            axis = self._counted(node, later)
+        return None if axis is None else Layout(axis, later.run)
 
     def _beside_row_numbers(self, joined: Node) -> int | None:
         """The axis of the examples in the indices of `cache.at[arange(batch), i].set(h)`."""

@@ -190,8 +190,7 @@ class Choices:
                 continue
             (low, high), own = self._facts(choice)
             axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
-            is_diagonal = self._program.shape(choice) == (self._examples,) * 2 and axes == {0}
-            if is_product and len(axes) < len(own) and not is_diagonal:
+            if is_product and len(axes) < len(own) and not (axes and self._is_by_example(choice)):
                 continue  # It varies along an axis that is summed over.
             if is_product:
                 is_sign = (low, high) == (-1, 1)
@@ -205,6 +204,12 @@ class Choices:
             if may_drop and is_whole and is_larger:
                 return True
         return False
+
+    def _is_by_example(self, choice: Value) -> bool:
+        """Whether it is a square made of one draw for each example, as `diag(keep)` is."""
+        program, bits = self._program, self._bits & self._program.upstream([choice], self._bits)
+        is_square = program.shape(choice) == (self._examples,) * 2
+        return is_square and all(program.size(own) <= self._examples for own in bits)
 
     def _axes_of_examples(self, node: Node) -> set[int]:
         """That of the batch, and those that `vmap` puts before it, for an ensemble's members."""

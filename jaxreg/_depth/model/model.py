@@ -2,9 +2,9 @@
 
 `tracing` makes a graph of the model. `sums` finds the residuals in it, with the help of `paths`,
 `gradients` and `carries`, and `reasons` says why it passes others over. By their `weights`,
-`repeats` sets aside the residuals that are steps in time, and `conditioning` those that may be
-none. `levels` chooses among those that enclose one another, and `masks` finds those that the model
-drops by `choices` of its own. That makes a `Model`.
+`scans` sets aside the residuals that are steps in time, `repeats` marks those that may be steps,
+and `conditioning` those that may be none. `levels` chooses among those that enclose one another,
+and `masks` finds those that the model drops by `choices` of its own. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
@@ -33,9 +33,10 @@ from jaxreg._depth.model.masks import own_masks
 from jaxreg._depth.model.owners import Plan, Unit, divide
 from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.pieces import Piece
-from jaxreg._depth.model.repeats import repeated_sums, scans_over_time
+from jaxreg._depth.model.repeats import may_be_over_time, repeated_sums
 from jaxreg._depth.model.resizing import Proof
 from jaxreg._depth.model.retracing import Code, Twin
+from jaxreg._depth.model.scans import scans_over_time
 from jaxreg._depth.model.stray_rows import stray_state
 from jaxreg._depth.model.sums import Sum, find_sums
 from jaxreg._depth.model.tracing import Call, Leaf, Trace
@@ -75,6 +76,15 @@ class Model:
         if len(lengths) != 1 or () in lengths:
             return None
         return follow_batch(program, lengths.pop()[0], [Layout(0, 1)] * len(self.trace.x))
+
+    @functools.cached_property
+    def is_ambiguous(self) -> bool:
+        """Whether some residuals repeat their weights and others do not, or some may be time."""
+        sums = {found for found, _ in self.residuals}
+        repeated = sums & self.repeated
+        return bool(repeated) and (
+            repeated != sums or not repeated.isdisjoint(may_be_over_time(self.trace, self.sums))
+        )
 
     def problem(self, found: Sum) -> str:
         """Why the sum cannot be gated, or an empty string."""

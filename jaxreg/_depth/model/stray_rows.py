@@ -9,12 +9,13 @@ room for rows is compared with the same leaf on twice the batch.
 from collections.abc import Callable, Hashable
 
 from jaxreg._depth.model.batch import Batch
-from jaxreg._depth.model.graph import Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.tracing import Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 
 _ARITHMETIC = ops.ELEMENTWISE | ops.KEEPS_NUMBERS | ops.JOINS | {ops.TILE}
+_ENTRY_BY_ENTRY = {HAND_ON, ops.PAD, *ops.ELEMENTWISE, *ops.REARRANGES}
 
 
 def stray_state(
@@ -41,7 +42,7 @@ def _may_count_rows(trace: Trace, batch: Batch, unit: Unit, value: Value) -> boo
     """Whether it has no layout, but may be a count for each example of state that has one."""
     if value in trace.from_x or batch.by_example(value) or batch.rows == 1:
         return False
-    has_room = batch.rows in trace.program.shape(value)
+    has_room = any(length % batch.rows == 0 for length in trace.program.shape(value))
     return has_room and any(map(batch.by_example, unit.writes))
 
 
@@ -55,7 +56,7 @@ def _follows_batch(trace: Trace, batch: Batch, value: Value, larger: Trace) -> b
 
 
 def _sizes(trace: Trace, leaf: Leaf) -> Hashable:
-    """Its shape, and what says where its entries are written: windows, and counts for indices."""
+    """Its shapes, and what says where its entries are written: windows, and counts for indices."""
     program, windows, indices = trace.program, set(), []
     for value in program.upstream([leaf.new], stop=trace.main) - trace.main:
         if node := program.made_by(value, *ops.SCATTERS):
@@ -64,7 +65,24 @@ def _sizes(trace: Trace, leaf: Leaf) -> Hashable:
         elif node := program.made_by(value, ops.MATMUL):  # Perhaps with a one-hot.
             indices += set(node.ins) - trace.from_x
     counts = set(map(program.shape, _counts_behind(program, indices)))
-    return program.shape(leaf.new), frozenset(windows), frozenset(counts)
+    return _stored_shapes(trace, leaf), frozenset(windows), frozenset(counts)
+
+
+def _stored_shapes(trace: Trace, leaf: Leaf) -> Hashable:
+    """That of the leaf, and of all from `x` whose entries go into it one by one."""
+    program, found, waiting = trace.program, {leaf.new}, [leaf.new]
+    while waiting:
+        value = waiting.pop()
+        node, sources = program.maker.get(value), program.sources[value]
+        if node and node.bodies:
+            sources = [own for own in sources if own not in node.ins]
+        elif node and node.name not in _ENTRY_BY_ENTRY:
+            sources = node.ins[:1] if node.name in ops.SCATTERS else []
+        data = trace.from_x.intersection(sources) - found
+        new = {own for own in data if not program.made_by(own, ops.SORT)}  # As for a median.
+        found |= new
+        waiting += new
+    return program.shape(leaf.new), frozenset(map(program.shape, found))
 
 
 def _counts_behind(program: Program, indices: list[Value]) -> set[Value]:

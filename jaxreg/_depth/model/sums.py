@@ -35,7 +35,7 @@ from jaxreg._depth.model.reasons import (
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-_TIME = "a scan over time (it reads slices of x, and no stack of weights)"
+_TIME = "a scan over time"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -164,7 +164,7 @@ class Table:
                 "fn has no residual sum h + branch(h), with a matmul, convolution or pooling in "
                 f"the branch. Gate its blocks by hand, with residual or layer_drop.\n{self.all}"
             )
-        if where is None and self.is_ambiguous:
+        if where is None and model.is_ambiguous:
             first = next(found for found, _ in model.residuals if found in model.repeated)
             raise ValueError(f"The sums at {first.line.source} {_REPEATED}.\n{self.all}")
         for found, _ in model.residuals if where is None else ():
@@ -180,11 +180,6 @@ class Table:
                     "Or leave it out with where=."
                 )
         return Division(model, groups)
-
-    @property
-    def is_ambiguous(self) -> bool:
-        """Whether some residuals repeat their weights, and others do not."""
-        return len({found in self.model.repeated for found, _ in self.model.residuals}) > 1
 
     def weights(self, found: Sum) -> str:
         trace = self.model.trace
@@ -308,7 +303,7 @@ class Residuals(Sequence[FoundResidual]):
             kind, reason = entry._rows()
             if entry.problem:
                 gates["Refused", entry.problem][entry.gate] = None
-            if entry.repeats and self._table.is_ambiguous:
+            if entry.repeats and self._table.model.is_ambiguous:
                 gates["In doubt", f"they {_REPEATED}"][entry.gate] = None
             if self._table.model.residuals[entry.index][0] in self._table.model.conditioned:
                 gates["In doubt", f"each {_ONLY_ADDED}"][entry.gate] = None

@@ -65,9 +65,9 @@ TIME = {
     "dt from a table": lambda x: over_time(
         lambda h, x, w: h + f(h + x, w), jnp.asarray(normal(4, 50))[:, 0, None, None] * W
     )(x),
-    "dt for each channel": lambda x: over_time(
-        lambda h, x, w: h + f(h + x, w), jnp.asarray(OTHERS[0])[:, None] * W
-    )(x),
+    "inputs from a dense layer": lambda x: over_time(lambda h, x: h + f(h + x))(
+        (x[:, 0] @ normal(4, 16)).reshape(x.shape)
+    ),
     "a rollout": lambda x: lax.fori_loop(
         0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
     ),
@@ -722,16 +722,6 @@ def test_a_fused_sum_whose_last_branch_is_not_added_is_listed():
     assert len(table) == 1 and "Add the last step's branch to its stream" in str(table)
 
 
-def test_layers_whose_weights_x_picks_for_each_example_are_not_time():
-    def model(x):
-        h, task = x
-        weights = jnp.asarray(normal(3, 2, 4, 4))[:, task]
-        return lax.scan(lambda h, w: (h + f(h, w), None), h + f(h), weights)[0]
-
-    table = find_residuals(model, (X, np.zeros(4, int)))
-    assert [found.repeats for found in table] == [False] * 4
-
-
 @pytest.mark.parametrize(
     ("join", "repeats"),
     [
@@ -788,12 +778,23 @@ def test_a_stack_of_blocks_with_scaled_shortcuts_keeps_its_gates_inside_a_long_s
     assert len(find_residuals(model, X)) == 3
 
 
-def test_a_scan_whose_steps_take_turns_with_their_weights_is_in_doubt_and_not_time():
-    def model(x):
-        one, two, _ = jnp.asarray(OTHERS)
-        return over_time(lambda h, x, w: h + f(h + x, w), jnp.stack([one, one, two, two]))(x)
+CHANGING = {
+    "taking turns": lambda x: jnp.stack([W, W, (other := -jnp.asarray(W)), other]),
+    "dt for each channel": lambda x: jnp.asarray(OTHERS[0])[:, None] * W,
+    "a hypernetwork": lambda x: jnp.einsum("le,eij->lij", W[:, :3], OTHERS),
+    "picked for each example": lambda x: jnp.asarray(normal(4, 2, 4, 4))[:, 1 * (x[:, 0, 0] > 0)],
+}
 
-    assert [found.repeats for found in find_residuals(model, X)] == [True] * 4
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_scan_that_may_be_time_or_layers_needs_a_choice(name):
+    def model(x):
+        step = lambda h, own: (h + f(h + own[0], own[1]), None)  # noqa: E731
+        return lax.scan(step, x, (x.swapaxes(0, 1), CHANGING[name](x)))[0]
+
+    with pytest.raises(ValueError, match="tied layers, or the steps"):
+        gated(model, X)
+    assert_close(gated(model, X, where=lambda found: True, gates=[False] * 4), X)
 
 
 def test_a_total_of_experts_that_starts_from_zero_times_x_is_no_stream():

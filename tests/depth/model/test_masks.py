@@ -223,6 +223,7 @@ NOT_MASKS = {
     "shares of random tokens": lambda x: (
         x + f(x) * ((keep := random.bernoulli(KEY, 0.8, (4, 4, 1))) / keep.sum())
     ),
+    "edges": lambda x: x + jnp.tensordot(W * random.bernoulli(KEY, 0.8, (4, 4)), f(x), 1),
     "padding": lambda x: x + f(x) * (x[:, :1, :1] > 0),
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }

@@ -482,6 +482,15 @@ def test_a_count_of_integers_in_the_state_is_no_index(add):
     assert find_residuals(model, X, state=np.zeros(4, np.int32))[0].rows == "mixed"
 
 
+def test_a_flat_count_for_each_example_follows_the_gates_of_its_mean():
+    def model(h, state):
+        y, count = f(h), state[0] + 1
+        return h + y, (count, state[1] + (y - state[1]) / count.reshape(len(h), -1, 1))
+
+    _, (count, mean) = subset(model, X, state=(jnp.zeros(16), jnp.zeros_like(X)))
+    assert_close((count, mean), (HALF.repeat(4).astype(float), factors(HALF, 0.0) * f(X)))
+
+
 def test_state_that_is_written_by_slots_is_not_taken_to_be_in_the_order_of_the_examples():
     def model(x, state):
         y = f(x[0])
@@ -505,6 +514,9 @@ STRAY = {
     "a score for each view": lambda old, y: y.reshape(2, -1, 16).mean(-1),
     "a score for half of the views": lambda old, y: y[: len(y) // 2].mean(1)[:, :1] * old[:1],
     "one example's views": lambda old, y: y[0, 0, :1] * old,
+    "a buffer for a total of each": lambda old, y: lax.dynamic_update_slice(
+        old, jnp.zeros(len(y)).at[y[:, 0, 0].argsort()].add(y[:, 0, 0]), [0]
+    ),
     "a product of rows": lambda old, y: jnp.tril(jnp.ones((len(y),) * 2)) @ y[:, 0],
 }
 TOTALS = {

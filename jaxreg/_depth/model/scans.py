@@ -1,0 +1,158 @@
+"""Says what changes from one step of a scan to the next, and so whether it is over time.
+
+A scan that reads slices of `x` may be over time, or over layers that each have an input. It is time
+if its weights change by no more than noise or a single number, such as `dt`. It is over layers if
+each step provably has matrices of its own. Anything between is neither: `repeats` marks its sums,
+and the caller must choose.
+"""
+
+from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.paths import ends_along, source_of
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._depth.model.weights import arrays_of, is_noise, names_of, weights_of
+from jaxreg._jax import jaxpr as ops
+
+
+def scans_over_time(trace: Trace) -> set[Node]:
+    scans = {node for node in trace.program.maker.values() if node.name == ops.SCAN}
+    return {node for node in scans if _is_time(trace, node)}
+
+
+def _is_time(trace: Trace, scan: Node) -> bool:
+    if not reads_slices_of_x(trace, scan):
+        return False
+    program, (body,) = trace.program, scan.bodies
+    slices = scan.scan.operands(body.inputs)[2]
+    changing = {own for own in slices if _differs_by_arrays(trace, scan, own)}
+    arrays = (changing | _looked_up(trace, scan)) - trace.from_x
+    factors = (node for node in body.nodes if node.name != ops.ADD)  # What is added is an input.
+    applied = weights_of(trace, body.nodes) or arrays_of(trace, factors)
+    if not applied.isdisjoint(program.downstream(arrays, stop=scan.outs)):
+        return False
+    counted = made_from(body, _changing_inputs(program, scan)) - trace.from_x
+    return not any(_picks_weights(trace, node, changing, counted) for node in body.nodes)
+
+
+def _picks_weights(trace: Trace, node: Node, changing: set[Value], counted: set[Value]) -> bool:
+    """Whether a count switches among weights, or `x` only picks among each step's own matrices."""
+    if node.name == ops.COND:
+        return node.ins[0] in counted and bool(weights_of(trace, [node]))
+    sources = (source_of(trace.program, value, ops.KEEPS_NUMBERS) for value in node.ins)
+    is_product = node.name == ops.MATMUL and trace.from_x.issuperset(node.ins)
+    return is_product and not changing.isdisjoint(sources)
+
+
+def reads_slices_of_x(trace: Trace, scan: Node) -> bool:
+    """Whether it scans a part of `x`, or looks one up by a counter, in whichever inner body."""
+    program, (body,) = trace.program, scan.bodies
+    inputs = _changing_inputs(program, scan)
+    changing = program.downstream(inputs, stop=body.outputs)
+    counts = {value for value in inputs - trace.from_x if not program.is_inexact(value)}
+    counters = (changing - trace.from_x) | program.downstream(counts, stop=body.outputs)
+    lookups = (user for own in counters for user in program.users[own] if user.name in ops.LOOKUPS)
+    # A rollout carries a buffer that starts as `x`, and writes to it.
+    given = (own for own in inputs if program.sources[own][0] in trace.from_x)
+    buffers = {own for own in given if any(u.name in ops.UPDATES for u in program.users[own])}
+    picked = {node.ins[0] for node in lookups} - (changing - buffers)
+    return not trace.from_x.isdisjoint([*scan.scan.operands(body.inputs)[2], *picked])
+
+
+def own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
+    """The body's values that hold parameters of one step.
+
+    Those come from a stack of matrices. A stack of vectors counts too, unless they only modify a
+    matrix that all steps share, as a changing `dt` does. A carry has only what such stacks put in.
+    """
+    program, (body,) = trace.program, scan.bodies
+    changing = made_from(body, _changing_inputs(program, scan))
+    slices = set(scan.scan.operands(body.inputs)[2]) - trace.from_x
+    picked = {own for own in slices if _is_new_in_each_step(trace, scan, own)}
+    picked |= _looked_up(trace, scan)
+    parameters = {v for v in changing if source_of(program, v, [ops.RESHAPE]) in picked}
+    given = {value for node in body.nodes for value in node.ins if value not in program.maker}
+    shared = made_from(body, {v for v in given - changing if len(program.shape(v)) > 1})
+    matrices = {value for value in parameters if len(program.shape(value)) > 1}
+    vectors = {value for value in parameters if program.shape(value)}
+    return program.downstream(matrices, stop=scan.outs) | (made_from(body, vectors) - shared)
+
+
+def _looked_up(trace: Trace, scan: Node) -> set[Value]:
+    """The arrays that a step takes by its number from a stack that is long enough."""
+    program, (body,) = trace.program, scan.bodies
+    changing, pieces = made_from(body, _changing_inputs(program, scan)), set()
+    for node in (node for node in body.nodes if node.name in ops.LOOKUPS):
+        stack, (piece,) = node.ins[0], node.outs
+        is_enough = program.size(stack) >= scan.scan.length * program.size(piece)
+        if piece in changing and program.size(piece) > 1 and (is_enough or stack in changing):
+            pieces.add(piece)
+    return pieces - trace.from_x
+
+
+def _differs_by_arrays(trace: Trace, scan: Node, piece: Value) -> bool:
+    """Whether that slice differs between some steps, and only by arrays that are not from `x`."""
+    if scan.scan.length == 1:
+        return piece not in trace.from_x and trace.program.size(piece) > 1
+    parts = _distinct_parts(trace, scan, piece, above=1)
+    return trace.from_x.isdisjoint(parts) and any(count > 1 for count in parts.values())
+
+
+def _is_new_in_each_step(trace: Trace, scan: Node, piece: Value) -> bool:
+    """A matrix must be so by more than a vector, which may be a `dt` for each channel."""
+    lengths = [length for length in trace.program.shape(piece) if length > 1]
+    parts = _distinct_parts(trace, scan, piece, above=max(lengths) if len(lengths) > 1 else 1)
+    return any(count >= scan.scan.length for count in parts.values())
+
+
+def _distinct_parts(trace: Trace, scan: Node, piece: Value, above: int) -> dict[Value, int]:
+    """The arrays by which that slice changes, in more than `above` numbers, and into how many."""
+    (stack,) = trace.program.sources[piece]
+    ends = ends_along(trace.program, stack, 0, scan.scan.length, above=above).items()
+    return {end: _count_parts(trace, end, n) for end, n in ends if not is_noise(trace, end)}
+
+
+def _count_parts(trace: Trace, stack: Value, parts: int) -> int:
+    """How many of its parts may differ. In `stack([w] * n)` or `table[arange(n) % 2]`, few do."""
+    program, node = trace.program, trace.program.maker.get(stack)
+    if node and node.name == ops.GATHER:
+        table, index = map(program.size, node.ins)
+        has_codes = index > parts * program.shape(node.ins[1])[-1]  # As for a codebook.
+        return parts if has_codes else min(parts, parts * table // program.size(stack))
+    if node is None or node.name not in ops.JOINS:
+        return parts
+    pieces = _joined(program, stack, ops.joined_axis(node.name, node.params))
+    sources = {own: source_of(program, own, {*ops.KEEPS_NUMBERS, ops.REVERSE}) for own in pieces}
+    names = names_of(trace, set(sources.values()))
+    distinct = {names[own]: program.size(own) for own in sources.values() if program.size(own) > 1}
+    padding = (program.size(own) for own in pieces if program.size(sources[own]) == 1)
+    return parts * sum([*distinct.values(), *padding]) // program.size(stack)
+
+
+def _joined(program: Program, value: Value, axis: int) -> list[Value]:
+    """All that is joined along that axis. JAX joins a long list in several steps."""
+    node = program.made_by(value, *ops.JOINS)
+    if node is None or ops.joined_axis(node.name, node.params) != axis:
+        return [value]
+    if node.name == ops.STACK:
+        return node.ins
+    return [part for own in node.ins for part in _joined(program, own, axis)]
+
+
+def _changing_inputs(program: Program, scan: Node) -> set[Value]:
+    """The slices, and the carries but for those that a step only hands on, as it may weights."""
+    (body,) = scan.bodies
+    _, carry, slices = scan.scan.operands(body.inputs)
+    changing = set(slices)
+    for first, last in zip(carry, scan.scan.results(body.outputs)[0], strict=True):
+        while (holder := program.holder(last)) is not None:
+            last = holder
+        if last != first:
+            changing.add(first)
+    return changing
+
+
+def made_from(graph: Graph, values: set[Value]) -> set[Value]:
+    made = set(values)
+    for node in graph.nodes:
+        if not made.isdisjoint(node.ins):
+            made.update(node.outs)
+    return made
