@@ -36,7 +36,7 @@ CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
 SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
-SORT, REVERSE, PAD = "sort", "rev", "pad"
+SORT, SLICE, REVERSE, PAD = "sort", "slice", "rev", "pad"
 DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
 CUSTOM = {CUSTOM_JVP, CUSTOM_VJP}
@@ -54,7 +54,7 @@ KEEPS_NUMBERS = RELABELS | CASTS | MOVES
 # The same, and no two axes become one.
 SPREADS = KEEPS_NUMBERS - {RESHAPE}
 # Each entry of a result is an entry of the first operand.
-PICKS = {"slice", "dynamic_slice", GATHER, "split", "unstack", REVERSE, TILE}
+PICKS = {SLICE, "dynamic_slice", GATHER, "split", "unstack", REVERSE, TILE}
 JOINS = {STACK, CONCATENATE}
 # The result is zero if any operand is.
 PRODUCTS = {MUL, MATMUL, CONVOLUTION}
@@ -320,7 +320,7 @@ def resized(name: str, params: Params, link: Link | None, out: Shape) -> Params:
     """The parameters for a result of shape `out`, which is shorter along the link."""
     if name in (BROADCAST, IOTA, RESHAPE):
         return params | {"new_sizes" if name == RESHAPE else "shape": out}
-    field = "limit_indices" if name == "slice" else "slice_sizes" if name in LOOKUPS else None
+    field = "limit_indices" if name == SLICE else "slice_sizes" if name in LOOKUPS else None
     if link is None or field is None or link.ins[0] is None:
         return params
     sizes = list(params[field])
@@ -357,7 +357,7 @@ def picks(name: str, params: Params, ins: Sequence[Shape], outs: Sequence[Shape]
         entries = ((0, i) for i in range(ins[0][params["axis"]]))
         parts = [[next(entries) for _ in range(size)] for size in params["sizes"]]
         return Picks(params["axis"], len(ins[0]), parts)
-    if name == "slice":
+    if name == SLICE:
         cut = [axis for axis, size in enumerate(ins[0]) if size != outs[0][axis]]
         if len(cut) == 1:
             (axis,) = cut
@@ -540,7 +540,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_along("axis"), "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
     **_each(_along("axis"), "split", "top_k"),
     **_each(_along("dimension"), CONCATENATE, SORT, IOTA),
-    **_each(_whole_axes, "slice", "dynamic_slice", TILE),
+    **_each(_whole_axes, SLICE, "dynamic_slice", TILE),
     **_each(_in_place(_pooled_axes), *POOLINGS),
     **_each(_scatter, *SCATTERS),
     **_each(_leading(0), BITCAST, "random_bits", "random_split", "random_seed"),

@@ -183,14 +183,16 @@ class Choices:
         fixed = [case for case in node.ins[1:] if case not in self._trace.from_x]
         if node.name == ops.SELECT and any(self._facts(case)[0] != (0, 0) for case in fixed):
             return False  # It puts in a null embedding, or masks attention scores.
-        if node.name == ops.COND and all(self._program.flops(arm.nodes) for arm in node.bodies):
+        if node.name == ops.COND and all(
+            self._program.flops(filter(self._trace.reads_x, arm.nodes)) for arm in node.bodies
+        ):
             return False  # It picks one of several branches, and drops none.
         for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
             if choice not in self.values:
                 continue
             (low, high), own = self._facts(choice)
             axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
-            if is_product and len(axes) < len(own) and not (axes and self._is_by_example(choice)):
+            if is_product and len(axes) < len(own):
                 continue  # It varies along an axis that is summed over.
             if is_product:
                 is_sign = (low, high) == (-1, 1)
@@ -204,12 +206,6 @@ class Choices:
             if may_drop and is_whole and is_larger:
                 return True
         return False
-
-    def _is_by_example(self, choice: Value) -> bool:
-        """Whether it is a square made of one draw for each example, as `diag(keep)` is."""
-        program, bits = self._program, self._bits & self._program.upstream([choice], self._bits)
-        is_square = program.shape(choice) == (self._examples,) * 2
-        return is_square and all(program.size(own) <= self._examples for own in bits)
 
     def _axes_of_examples(self, node: Node) -> set[int]:
         """That of the batch, and those that `vmap` puts before it, for an ensemble's members."""
@@ -307,6 +303,10 @@ class Choices:
             return self._constant_after_reshapes(node, facts)
         # A scale or a finer mask beside it does not stop a mask from dropping whole examples.
         counted, decisive = [True] * len(node.ins), _DECISIVE.get(node.name)
+        if node.name == ops.MATMUL:  # An outer product is a plain one.
+            summed = ops.summed_axes(node.name, node.params)
+            is_outer = all(self._program.shape(node.ins[0])[axis] == 1 for axis, _ in summed)
+            decisive = 0 if is_outer else None
         factors = node.ins[:1] if node.name == ops.DIV else node.ins
         bounds = {v: facts[v].bounds for v in factors if v in self.values and decisive is not None}
         if masks := [v for v, (low, high) in bounds.items() if low <= (decisive or 0) <= high]:

@@ -108,8 +108,10 @@ def ends_along(
             continue
         seen.add(place)
         links = [link for link in program.links(node) if link.outs[0] == axis] if node else []
-        if node and (node.name in (HAND_ON, ops.TILE) or node.name in ops.RELABELS):
+        if node and (node.name == HAND_ON or node.name in ops.RELABELS):
             waiting.append((node.ins[node.outs.index(value)], axis, run))
+        elif node and node.name in (ops.TILE, ops.SLICE, ops.REVERSE):
+            waiting.append((node.ins[0], axis, run))
         elif node and node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
             stride = run * math.prod(program.shape(value)[axis + 1 :])
             shape = program.shape(node.ins[0])

@@ -2,11 +2,13 @@
 
 An example has another place in a smaller batch, so `array[:len(h)]` would give it another's entry.
 No list of such forms is needed. A value that does not come from the examples is *fixed* if the
-other trace computes the very same, and *sized* if it does not. Then two things must hold:
+other trace computes the very same, and *sized* if it does not. Then all this must hold:
 
 - A sized value that holds an array is provably the same in every row, where it meets the examples.
 - A number that may be a row's place meets no fixed array. That is any count along the batch, and
   any integer that is computed across the examples, such as an `argsort`.
+- Both traces cut the batch into as many parts. In a Python loop over the examples, what is read by
+  place would be gone from the trace.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -29,6 +31,9 @@ def read_by_place(code: Code, twin: Twin) -> Node | None:
     """The first node that may do so, in either trace."""
     whole = {other: own for other, (own, layout) in twin.inputs.items() if layout is None}
     sides = _Side(code, {own: own for own in whole.values()}), _Side(twin.code, whole)
+    picks = [side.picks_of_examples() for side in sides]
+    if len(picks[0]) != len(picks[1]):
+        return max(picks, key=len)[0]
     for side, other in (sides, sides[::-1]):
         sized = side.sized(set(other.fingerprints.values()))
         arrays = side.holding_arrays(sized)
@@ -56,6 +61,11 @@ class _Side:
         self.fingerprints = fingerprints(
             self.program, code.values - self.from_rows, {**counts, **whole}
         )
+
+    def picks_of_examples(self) -> list[Node]:
+        """The node for each part that it cuts out of the batch."""
+        cuts = (n for n in self.nodes if n.name in ops.PICKS and n in self.code.batch.mixing)
+        return [node for node in cuts for _ in node.outs]
 
     def sized(self, others: set[Hashable]) -> set[Value]:
         new = (value for value, own in self.fingerprints.items() if own not in others)

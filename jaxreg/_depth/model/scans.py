@@ -6,6 +6,8 @@ each step provably has matrices of its own. Anything between is neither: `repeat
 and the caller must choose.
 """
 
+import numpy as np
+
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import ends_along, source_of
 from jaxreg._depth.model.tracing import Trace
@@ -22,21 +24,35 @@ def _is_time(trace: Trace, scan: Node) -> bool:
     if not reads_slices_of_x(trace, scan):
         return False
     program, (body,) = trace.program, scan.bodies
-    slices = scan.scan.operands(body.inputs)[2]
+    _, carry, slices = scan.scan.operands(body.inputs)
+    inputs = _changing_inputs(program, scan) - trace.from_x
     changing = {own for own in slices if _differs_by_arrays(trace, scan, own)}
-    arrays = (changing | _looked_up(trace, scan)) - trace.from_x
-    factors = (node for node in body.nodes if node.name != ops.ADD)  # What is added is an input.
-    applied = weights_of(trace, body.nodes) or arrays_of(trace, factors)
-    if not applied.isdisjoint(program.downstream(arrays, stop=scan.outs)):
+    stacks = {own for own in inputs.intersection(carry) if len(program.shape(own)) > 2}
+    arrays = changing | stacks | _looked_up(trace, scan)
+    counts = made_from(body, {own for own in inputs if program.has_dtype(own, np.integer)})
+    switches = [node for node in body.nodes if _is_switch(trace, node, counts)]
+    arrays |= {value for node in switches for value in (*node.outs, *weights_of(trace, [node]))}
+    arrays -= trace.from_x
+    factors = arrays_of(trace, (node for node in body.nodes if node.name != ops.ADD))
+    matrices = {value for value in factors & changing if len(_lengths(program, value)) > 1}
+    applied = weights_of(trace, body.nodes) or factors  # What is only added is an input.
+    is_alike = program.downstream(arrays, stop=scan.outs).isdisjoint(applied | matrices)
+    return is_alike and not any(_multiplies_by(trace, node, changing) for node in body.nodes)
+
+
+def _is_switch(trace: Trace, node: Node, counts: set[Value]) -> bool:
+    """Whether the number of the step chooses among arrays there, as by `where` or a one-hot."""
+    program = trace.program
+    if node.name not in (ops.COND, ops.SELECT, ops.CONVERT) or node.ins[0] not in counts:
         return False
-    counted = made_from(body, _changing_inputs(program, scan)) - trace.from_x
-    return not any(_picks_weights(trace, node, changing, counted) for node in body.nodes)
+    is_flag = node.name != ops.CONVERT or program.has_dtype(node.ins[0], np.bool_)
+    is_drawn = node.ins[0] in trace.from_draws or node.ins[0] in trace.from_x
+    has_arrays = any(program.is_inexact(out) and program.size(out) > 1 for out in node.outs)
+    return is_flag and has_arrays and not is_drawn
 
 
-def _picks_weights(trace: Trace, node: Node, changing: set[Value], counted: set[Value]) -> bool:
-    """Whether a count switches among weights, or `x` only picks among each step's own matrices."""
-    if node.name == ops.COND:
-        return node.ins[0] in counted and bool(weights_of(trace, [node]))
+def _multiplies_by(trace: Trace, node: Node, changing: set[Value]) -> bool:
+    """Whether `x` only picks among each step's own matrices, as it may for a task."""
     sources = (source_of(trace.program, value, ops.KEEPS_NUMBERS) for value in node.ins)
     is_product = node.name == ops.MATMUL and trace.from_x.issuperset(node.ins)
     return is_product and not changing.isdisjoint(sources)
@@ -98,9 +114,29 @@ def _differs_by_arrays(trace: Trace, scan: Node, piece: Value) -> bool:
 
 def _is_new_in_each_step(trace: Trace, scan: Node, piece: Value) -> bool:
     """A matrix must be so by more than a vector, which may be a `dt` for each channel."""
-    lengths = [length for length in trace.program.shape(piece) if length > 1]
+    lengths = _lengths(trace.program, piece)
     parts = _distinct_parts(trace, scan, piece, above=max(lengths) if len(lengths) > 1 else 1)
-    return any(count >= scan.scan.length for count in parts.values())
+    return any(n >= scan.scan.length and _is_stored(trace, end) for end, n in parts.items())
+
+
+def _lengths(program: Program, value: Value) -> list[int]:
+    return [length for length in program.shape(value) if length > 1]
+
+
+def _is_stored(trace: Trace, stack: Value) -> bool:
+    """Whether its parts come from stored arrays of their own, and are not only computed apart.
+
+    `expm(dt * matrix)` is another array in each step, but holds no other parameters.
+    """
+    program, node = trace.program, trace.program.maker.get(stack)
+    if node is None or node.name not in ops.JOINS:
+        return node is None or node.name in (*ops.REARRANGES, *ops.UPDATES, ops.PAD, ops.READ_REF)
+    pieces = _joined(program, stack, ops.joined_axis(node.name, node.params))
+    behind = [program.upstream([own]) for own in pieces]
+    arrays = (value for value in set().union(*behind) if program.size(value) > 1)
+    stored = {value for value in arrays if source_of(program, value) not in program.maker}
+    names = names_of(trace, stored)
+    return len({frozenset(map(names.get, own & stored)) for own in behind}) > 1
 
 
 def _distinct_parts(trace: Trace, scan: Node, piece: Value, above: int) -> dict[Value, int]:

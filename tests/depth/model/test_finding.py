@@ -782,6 +782,8 @@ CHANGING = {
     "taking turns": lambda x: jnp.stack([W, W, (other := -jnp.asarray(W)), other]),
     "dt for each channel": lambda x: jnp.asarray(OTHERS[0])[:, None] * W,
     "a hypernetwork": lambda x: jnp.einsum("le,eij->lij", W[:, :3], OTHERS),
+    "solved for each dt": lambda x: jnp.linalg.inv(jnp.eye(4) - DT[:, None, None] * W),
+    "computed one by one": lambda x: jnp.stack([(jnp.asarray(W) + t) ** 2 for t in range(4)]),
     "picked for each example": lambda x: jnp.asarray(normal(4, 2, 4, 4))[:, 1 * (x[:, 0, 0] > 0)],
 }
 
@@ -795,6 +797,19 @@ def test_a_scan_that_may_be_time_or_layers_needs_a_choice(name):
     with pytest.raises(ValueError, match="tied layers, or the steps"):
         gated(model, X)
     assert_close(gated(model, X, where=lambda found: True, gates=[False] * 4), X)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda i: jnp.tensordot(jax.nn.one_hot(i, 3), OTHERS, 1),
+        lambda i: jnp.where(i == 0, W, OTHERS[0]),
+        lambda i: lax.switch(i, [lambda: jnp.asarray(W), lambda: jnp.asarray(OTHERS[0])]),
+    ],
+)
+def test_a_scan_whose_counter_picks_the_weights_is_not_time(pick):
+    model = over_time(lambda h, x, i: h + f(h + x, pick(i)), np.arange(4))
+    assert len(find_residuals(model, X)) == 4
 
 
 def test_a_total_of_experts_that_starts_from_zero_times_x_is_no_stream():

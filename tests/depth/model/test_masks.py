@@ -166,8 +166,11 @@ MASKS = {
         x, (h := lax.dynamic_slice_in_dim(x, (i := random.randint(KEY, (), 0, 3)), 2)) + f(h), i, 0
     ),
     "a bit": lambda x: x + f(x) * (random.bits(KEY, (4, 1, 1), jnp.uint32) >> 31),
-    "a diagonal": lambda x: (
-        x + jnp.tensordot(jnp.diag(1.0 * random.bernoulli(KEY, 0.8, (4,))), f(x), 1)
+    "with a layer scale, by einsum": lambda x: (
+        x + jnp.einsum("bnd,b,d->bnd", f(x), 1.0 * random.bernoulli(KEY, 0.8, (4,)), W[0])
+    ),
+    "by cond, before a matmul": lambda x: (
+        x + lax.cond(random.bernoulli(KEY), f, lambda h: f(jnp.zeros_like(h)), x)
     ),
     "poisson": lambda x: x + f(x) * random.poisson(KEY, 1.0, (4, 1, 1)),
     "clipped": lambda x: x + f(x) * (1.2 * concrete(W[0, 0]) - 0.1).clip(0, 1),
@@ -228,7 +231,13 @@ NOT_MASKS = {
     "random span": lambda x: x + f(x) * (jnp.arange(4) < 4 * random.uniform(KEY, (4, 1, 1))),
 }
 # These really skip. And the report is given no x, so it cannot tell a stack's axis from the batch.
-NOT_FOR_THE_REPORT = {"by cond", "by a subset", "written to a subset", "scattered into zeros"}
+NOT_FOR_THE_REPORT = {
+    "by cond",
+    "by cond, before a matmul",
+    "by a subset",
+    "written to a subset",
+    "scattered into zeros",
+}
 NOT_FOR_THE_REPORT |= {
     "in an ensemble",
     "an index into results",

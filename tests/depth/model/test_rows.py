@@ -112,7 +112,7 @@ MIXED = {
     "a least capacity": functools.partial(routed, capacity=lambda n: max(4, n // 4)),
     "a greatest capacity": functools.partial(routed, capacity=lambda n: min(6, n)),
     "a rounded capacity": functools.partial(routed, capacity=lambda n: -(-n // 24) * 8),
-    "another program": lambda h, w: jnp.stack([f(row + h[0], w) for row in h]),
+    "another program": lambda h, w: f(h - h.mean(0), w) if len(h) < 4 else f(h, w) + h.max(0),
     "its own numbering": lambda h, w: f(h, w)[jnp.arange(len(h)), ::-1],
     "a callback": on_the_host,
     "an expert's bias for each sorted token": lambda h, w: (
@@ -203,6 +203,9 @@ MASKED = {
     ),
     "a vector for each half": lambda h, w: (
         f(h - h.mean(0), w) * jnp.where(jnp.arange(len(h))[:, None, None] < 2, W[0], W[1])
+    ),
+    "numbers that NumPy picks in a loop": lambda h, w: jnp.stack(
+        [f(row, w) * W[0, i % 4] for i, row in enumerate(h)]
     ),
     "one index from outside": lambda h, w: f(h - h[THIRD], w),
     "a number of valid rows": lambda h, w: (
