@@ -12,7 +12,6 @@ import numpy as np
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
-from jaxreg._jax.tracing import is_traced
 
 
 def root(trace: Trace, value: Value) -> Value:
@@ -44,10 +43,9 @@ def _unscaled(trace: Trace, value: Value) -> Value | None:
 
 
 def is_times_zero(program: Program, node: Node) -> bool:
-    factors = (program.known.get(value) for value in node.ins if node.name == ops.MUL)
-    return any(
-        own is not None and not is_traced(own) and not np.ndim(own) and own == 0 for own in factors
-    )
+    """By a plain 0. A parameter does not count, whatever its value is now."""
+    numbers = (v for v in node.ins if v in program.known and not program.is_array(v))
+    return node.name == ops.MUL and any(not np.any(program.known[value]) for value in numbers)
 
 
 def source_of(

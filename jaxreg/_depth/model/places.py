@@ -7,11 +7,12 @@ other trace computes the very same, and *sized* if it does not. Then all this mu
 - A sized value that holds an array is provably the same in every row, where it meets the examples.
 - A number that may be a row's place meets no fixed array. That is any count along the batch, and
   any integer that is computed across the examples, such as an `argsort`.
+- Where the batch is padded, no array varies along it.
 - Both traces cut the batch into as many parts. In a Python loop over the examples, what is read by
   place would be gone from the trace.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -39,6 +40,7 @@ def read_by_place(code: Code, twin: Twin) -> Node | None:
         arrays = side.holding_arrays(sized)
         nodes = (
             *side.varying_by_row(arrays & sized),
+            *side.meeting_padded_rows(arrays),
             *side.looked_up_by_place((arrays | side.holding_numbers()) - sized, sized),
         )
         if nodes:
@@ -88,16 +90,20 @@ class _Side:
         }
         arrays = {v for v in starts if program.size(v) > 1 and program.has_dtype(v, np.generic)}
         arrays |= shared & code.reached(self.whole)  # Such as a count of the examples so far.
-        draws = code.trace.draws
-        return code.reached(arrays, lambda _, sink: sink not in draws) - self.from_rows
+        return self._holding(arrays)
 
     def holding_numbers(self) -> set[Value]:
         """What holds a single number from outside, which may be a count of the valid rows."""
         program, given = self.program, self.code.values
         numbers = {*filter(program.is_array, given), *self.whole}
         starts = (v for v in numbers if program.size(v) == 1 and program.has_dtype(v, np.generic))
-        draws = self.code.trace.draws
-        return self.code.reached(starts, lambda _, sink: sink not in draws) - self.from_rows
+        return self._holding(starts)
+
+    def _holding(self, values: Iterable[Value]) -> set[Value]:
+        """A draw holds the parameters of its distribution, but not its key."""
+        draws, is_number = self.code.trace.draws, self.program.is_inexact
+        reached = self.code.reached(values, lambda own, sink: sink not in draws or is_number(own))
+        return reached - self.from_rows
 
     def varying_by_row(self, arrays: set[Value]) -> Iterator[Node]:
         """The nodes at which one of these sized arrays meets the rows, and may differ by row."""
@@ -119,7 +125,26 @@ class _Side:
         if layout is None:
             return source_of(self.program, value, ops.SPREADS) not in sized
         ends = ends_along(self.program, value, layout.axis, self.code.batch.rows, layout.run)
-        return ends.keys() <= self.code.trace.draws
+        return ends.keys() <= self.code.trace.draws - sized
+
+    def meeting_padded_rows(self, arrays: set[Value]) -> Iterator[Node]:
+        """The nodes at which an array has an entry for each place of a padded batch."""
+        program, padded = self.program, set[tuple[Value, int | None]]()
+        for node in self.nodes:
+            links = program.links(node)
+            is_fixed_update = node.name in ops.UPDATES and self.from_rows.isdisjoint(
+                ops.update_operands(node.name, node.ins)[1]
+            )
+            is_padding = is_fixed_update or node.name in (ops.PAD, ops.CONCATENATE)
+            if is_padding and node in self.code.batch.mixing:
+                axes = set(range(len(program.shape(node.outs[0])))) - {own.outs[0] for own in links}
+                padded.update((node.outs[0], axis) for axis in axes)
+            for link in links:
+                along = {own for own in zip(node.ins, link.ins, strict=True) if own[1] is not None}
+                if not padded.isdisjoint(along):
+                    padded.update(zip(node.outs, link.outs, strict=True))
+                    if any(ends_along(program, v, a or 0, 2) for v, a in along if v in arrays):
+                        yield node
 
     def looked_up_by_place(self, arrays: set[Value], sized: set[Value]) -> Iterator[Node]:
         """The nodes at which one of these fixed arrays meets a number that may be a place."""

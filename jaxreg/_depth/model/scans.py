@@ -6,6 +6,9 @@ each step provably has matrices of its own. Anything between is neither: `repeat
 and the caller must choose.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
@@ -24,11 +27,11 @@ def _is_time(trace: Trace, scan: Node) -> bool:
     if not reads_slices_of_x(trace, scan):
         return False
     program, (body,) = trace.program, scan.bodies
-    _, carry, slices = scan.scan.operands(body.inputs)
+    carry, pieces = scan.scan.operands(body.inputs)[1], _pieces(trace, scan)
     inputs = _changing_inputs(program, scan) - trace.from_x
-    changing = {own for own in slices if _differs_by_arrays(trace, scan, own)}
+    changing = {own for own, place in pieces if _differs_by_arrays(trace, scan, own, place)}
     stacks = {own for own in inputs.intersection(carry) if len(program.shape(own)) > 2}
-    arrays = changing | stacks | _looked_up(trace, scan)
+    arrays = changing | stacks
     counts = made_from(body, {own for own in inputs if program.has_dtype(own, np.integer)})
     switches = [node for node in body.nodes if _is_switch(trace, node, counts)]
     arrays |= {value for node in switches for value in (*node.outs, *weights_of(trace, [node]))}
@@ -81,9 +84,8 @@ def own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     """
     program, (body,) = trace.program, scan.bodies
     changing = made_from(body, _changing_inputs(program, scan))
-    slices = set(scan.scan.operands(body.inputs)[2]) - trace.from_x
-    picked = {own for own in slices if _is_new_in_each_step(trace, scan, own)}
-    picked |= _looked_up(trace, scan)
+    pieces = (pair for pair in _pieces(trace, scan) if pair[0] not in trace.from_x)
+    picked = {own for own, place in pieces if _is_new_in_each_step(trace, scan, own, place)}
     parameters = {v for v in changing if source_of(program, v, [ops.RESHAPE]) in picked}
     given = {value for node in body.nodes for value in node.ins if value not in program.maker}
     shared = made_from(body, {v for v in given - changing if len(program.shape(v)) > 1})
@@ -92,58 +94,71 @@ def own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     return program.downstream(matrices, stop=scan.outs) | (made_from(body, vectors) - shared)
 
 
-def _looked_up(trace: Trace, scan: Node) -> set[Value]:
-    """The arrays that a step takes by its number from a stack that is long enough."""
+class _Place(NamedTuple):
+    """The steps take turns along that axis of a stack, with `run` entries each."""
+
+    stack: Value
+    axis: int
+    run: int
+
+
+def _pieces(trace: Trace, scan: Node) -> Iterator[tuple[Value, _Place]]:
+    """What a step takes from a stack: its slices, and what it looks up by its number."""
     program, (body,) = trace.program, scan.bodies
-    changing, pieces = made_from(body, _changing_inputs(program, scan)), set()
+    for piece in scan.scan.operands(body.inputs)[2]:
+        yield piece, _Place(program.sources[piece][0], 0, 1)
+    changing = made_from(body, _changing_inputs(program, scan))
     for node in (node for node in body.nodes if node.name in ops.LOOKUPS):
         stack, (piece,) = node.ins[0], node.outs
-        is_enough = program.size(stack) >= scan.scan.length * program.size(piece)
-        if piece in changing and program.size(piece) > 1 and (is_enough or stack in changing):
-            pieces.add(piece)
-    return pieces - trace.from_x
+        if piece in changing - trace.from_x and program.size(piece):
+            whole = {link.ins[0] for link in program.links(node)}
+            for axis, length in enumerate(program.shape(stack)):
+                run = program.size(piece) * length // program.size(stack)
+                yield from [] if axis in whole else [(piece, _Place(stack, axis, run or 1))]
 
 
-def _differs_by_arrays(trace: Trace, scan: Node, piece: Value) -> bool:
-    """Whether that slice differs between some steps, and only by arrays that are not from `x`."""
-    if scan.scan.length == 1:
-        return piece not in trace.from_x and trace.program.size(piece) > 1
-    parts = _distinct_parts(trace, scan, piece, above=1)
+def _differs_by_arrays(trace: Trace, scan: Node, piece: Value, place: _Place) -> bool:
+    """Whether it differs between some steps, and only by arrays that are not from `x`."""
+    if trace.program.size(piece) < 2 or scan.scan.length == 1:
+        return trace.program.size(piece) > 1 and piece not in trace.from_x
+    parts = _distinct_parts(trace, scan, place, above=1)
     return trace.from_x.isdisjoint(parts) and any(count > 1 for count in parts.values())
 
 
-def _is_new_in_each_step(trace: Trace, scan: Node, piece: Value) -> bool:
+def _is_new_in_each_step(trace: Trace, scan: Node, piece: Value, place: _Place) -> bool:
     """A matrix must be so by more than a vector, which may be a `dt` for each channel."""
     lengths = _lengths(trace.program, piece)
-    parts = _distinct_parts(trace, scan, piece, above=max(lengths) if len(lengths) > 1 else 1)
-    return any(n >= scan.scan.length and _is_stored(trace, end) for end, n in parts.items())
+    parts = _distinct_parts(trace, scan, place, above=max(lengths) if len(lengths) > 1 else 1)
+    return any(n >= scan.scan.length and _is_stored(trace, end, n) for end, n in parts.items())
 
 
 def _lengths(program: Program, value: Value) -> list[int]:
     return [length for length in program.shape(value) if length > 1]
 
 
-def _is_stored(trace: Trace, stack: Value) -> bool:
+def _is_stored(trace: Trace, stack: Value, parts: int) -> bool:
     """Whether its parts come from stored arrays of their own, and are not only computed apart.
 
     `expm(dt * matrix)` is another array in each step, but holds no other parameters.
     """
-    program, node = trace.program, trace.program.maker.get(stack)
-    if node is None or node.name not in ops.JOINS:
-        return node is None or node.name in (*ops.REARRANGES, *ops.UPDATES, ops.PAD, ops.READ_REF)
-    pieces = _joined(program, stack, ops.joined_axis(node.name, node.params))
-    behind = [program.upstream([own]) for own in pieces]
-    arrays = (value for value in set().union(*behind) if program.size(value) > 1)
-    stored = {value for value in arrays if source_of(program, value) not in program.maker}
+    program, joined = trace.program, trace.program.made_by(stack, *ops.JOINS)
+    behind = program.upstream([stack])
+    given = {value for value in behind if not program.sources[value]} - program.maker.keys()
+    if any(program.size(value) * parts > program.size(stack) for value in given):
+        return True
+    pieces = _joined(program, stack, ops.joined_axis(joined.name, joined.params)) if joined else []
+    stored = {
+        v for v in behind if program.size(v) > 1 and source_of(program, v) not in program.maker
+    }
     names = names_of(trace, stored)
-    return len({frozenset(map(names.get, own & stored)) for own in behind}) > 1
+    distinct = {frozenset(map(names.get, program.upstream([own]) & stored)) for own in pieces}
+    return len(pieces) >= parts and len(distinct) > 1
 
 
-def _distinct_parts(trace: Trace, scan: Node, piece: Value, above: int) -> dict[Value, int]:
-    """The arrays by which that slice changes, in more than `above` numbers, and into how many."""
-    (stack,) = trace.program.sources[piece]
-    ends = ends_along(trace.program, stack, 0, scan.scan.length, above=above).items()
-    return {end: _count_parts(trace, end, n) for end, n in ends if not is_noise(trace, end)}
+def _distinct_parts(trace: Trace, scan: Node, place: _Place, above: int) -> dict[Value, int]:
+    """The arrays by which the steps differ, in more than `above` numbers, and into how many."""
+    ends = ends_along(trace.program, place.stack, place.axis, scan.scan.length, place.run, above)
+    return {end: _count_parts(trace, end, n) for end, n in ends.items() if not is_noise(trace, end)}
 
 
 def _count_parts(trace: Trace, stack: Value, parts: int) -> int:

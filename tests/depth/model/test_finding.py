@@ -68,6 +68,9 @@ TIME = {
     "inputs from a dense layer": lambda x: over_time(lambda h, x: h + f(h + x))(
         (x[:, 0] @ normal(4, 16)).reshape(x.shape)
     ),
+    "dt in weights that are looked up": lambda x: lax.fori_loop(
+        0, 4, lambda i, h: h + f(h + x[:, i], (1 + DT[:, None, None] * W)[i]), x[:, 0]
+    ),
     "a rollout": lambda x: lax.fori_loop(
         0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
     ),
@@ -784,6 +787,8 @@ CHANGING = {
     "a hypernetwork": lambda x: jnp.einsum("le,eij->lij", W[:, :3], OTHERS),
     "solved for each dt": lambda x: jnp.linalg.inv(jnp.eye(4) - DT[:, None, None] * W),
     "computed one by one": lambda x: jnp.stack([(jnp.asarray(W) + t) ** 2 for t in range(4)]),
+    "solved, and then reset": lambda x: CHANGING["solved for each dt"](x).at[0].set(jnp.eye(4)),
+    "solved, after a first": lambda x: jnp.vstack([W[None], CHANGING["solved for each dt"](x)[1:]]),
     "picked for each example": lambda x: jnp.asarray(normal(4, 2, 4, 4))[:, 1 * (x[:, 0, 0] > 0)],
 }
 
@@ -820,3 +825,9 @@ def test_a_total_of_experts_that_starts_from_zero_times_x_is_no_stream():
         return x + total
 
     assert_close(gated(model, X, gates=[False]), X)
+
+
+def test_a_scale_that_starts_at_zero_changes_no_gate():
+    alpha = jnp.zeros(())
+    model = lambda h: (h := alpha * h + f(h)) + alpha * f(h, -W)  # noqa: E731
+    assert_close(jax.jit(lambda x: gated(model, x, gates=[True, False], rate=0.0))(X), f(X))

@@ -207,6 +207,12 @@ MASKED = {
     "numbers that NumPy picks in a loop": lambda h, w: jnp.stack(
         [f(row, w) * W[0, i % 4] for i, row in enumerate(h)]
     ),
+    "an array for a padded batch": lambda h, w: (
+        jnp.pad(f(h, w), ((0, 20 - len(h)), (0, 0), (0, 0))) * np.tile(X, (5, 1, 1))
+    )[: len(h)],
+    "a distribution for each row": lambda h, w: (
+        f(h - h.mean(0), w) * random.gamma(KEY, jnp.tile(abs(W[0]), 5)[: len(h)])[:, None, None]
+    ),
     "one index from outside": lambda h, w: f(h - h[THIRD], w),
     "a number of valid rows": lambda h, w: (
         f(h, w) - (f(h, w) * (jnp.arange(len(h)) < THIRD)[:, None, None]).sum(0) / THIRD
