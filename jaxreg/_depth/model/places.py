@@ -7,11 +7,13 @@ other trace computes the very same, and *sized* if it does not. Then all this mu
 - A sized value that holds an array is provably the same in every row, where it meets the examples.
 - A number that may be a row's place meets no fixed array. That is any count along the batch, and
   any integer that is computed across the examples, such as an `argsort`.
-- Where the batch is padded, no array varies along it.
+- A count along the batch meets activations only to pick a row, or to sort or move the rows.
+- No activations are padded or cut to a size that ignores the batch.
 - Both traces cut the batch into as many parts. In a Python loop over the examples, what is read by
   place would be gone from the trace.
 """
 
+import collections
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -35,12 +37,16 @@ def read_by_place(code: Code, twin: Twin) -> Node | None:
     picks = [side.picks_of_examples() for side in sides]
     if len(picks[0]) != len(picks[1]):
         return max(picks, key=len)[0]
+    placed, other_placed = (side.placings() for side in sides)
+    for result in placed.keys() & other_placed.keys():
+        if placed[result].keys().isdisjoint(other_placed[result]):
+            return next(iter(placed[result].values()))
     for side, other in (sides, sides[::-1]):
         sized = side.sized(set(other.fingerprints.values()))
         arrays = side.holding_arrays(sized)
         nodes = (
             *side.varying_by_row(arrays & sized),
-            *side.meeting_padded_rows(arrays),
+            *side.weighed_by_place(sized),
             *side.looked_up_by_place((arrays | side.holding_numbers()) - sized, sized),
         )
         if nodes:
@@ -55,6 +61,8 @@ class _Side:
         self.code, self.program, self.whole = code, code.trace.program, whole
         self.nodes = list(with_bodies(code.nodes))
         self.from_rows = code.reached(set(code.inputs).difference(whole))
+        floats = filter(self.program.is_inexact, set(code.inputs).difference(whole))
+        self.activations = code.reached(floats, lambda _, sink: self.program.is_inexact(sink))
         # A `while` does not say how far it counts, so that is taken to differ.
         loops = (
             n for n in self.nodes if n.name == ops.WHILE and self.from_rows.intersection(n.ins)
@@ -68,6 +76,18 @@ class _Side:
         """The node for each part that it cuts out of the batch."""
         cuts = (n for n in self.nodes if n.name in ops.PICKS and n in self.code.batch.mixing)
         return [node for node in cuts for _ in node.outs]
+
+    def placings(self) -> dict[Hashable, dict[Hashable, Node]]:
+        """The nodes that put activations in fixed places, by result and then by operands."""
+        program = self.program
+        found: dict[Hashable, dict[Hashable, Node]] = collections.defaultdict(dict)
+        for node in self.nodes:
+            is_moved = node.name in (*ops.REARRANGES, *ops.UPDATES, ops.PAD)
+            data = self.from_rows.intersection(node.ins)
+            if is_moved and data and data <= self.activations:
+                result = node.name, program.shape(node.outs[0])
+                found[result][tuple(map(program.shape, node.ins))] = node
+        return found
 
     def sized(self, others: set[Hashable]) -> set[Value]:
         new = (value for value, own in self.fingerprints.items() if own not in others)
@@ -127,30 +147,36 @@ class _Side:
         ends = ends_along(self.program, value, layout.axis, self.code.batch.rows, layout.run)
         return ends.keys() <= self.code.trace.draws - sized
 
-    def meeting_padded_rows(self, arrays: set[Value]) -> Iterator[Node]:
-        """The nodes at which an array has an entry for each place of a padded batch."""
-        program, padded = self.program, set[tuple[Value, int | None]]()
+    def weighed_by_place(self, sized: set[Value]) -> Iterator[Node]:
+        """The nodes at which a count along the batch meets activations, but for picking a row."""
+        program, draws = self.program, self.code.trace.draws
+        counts = self.code.reached(
+            sized.intersection(self._places(sized)),
+            lambda _, sink: sink not in self.from_rows and sink not in draws,
+        )
         for node in self.nodes:
-            links = program.links(node)
-            is_fixed_update = node.name in ops.UPDATES and self.from_rows.isdisjoint(
-                ops.update_operands(node.name, node.ins)[1]
-            )
-            is_padding = is_fixed_update or node.name in (ops.PAD, ops.CONCATENATE)
-            if is_padding and node in self.code.batch.mixing:
-                axes = set(range(len(program.shape(node.outs[0])))) - {own.outs[0] for own in links}
-                padded.update((node.outs[0], axis) for axis in axes)
-            for link in links:
-                along = {own for own in zip(node.ins, link.ins, strict=True) if own[1] is not None}
-                if not padded.isdisjoint(along):
-                    padded.update(zip(node.outs, link.outs, strict=True))
-                    if any(ends_along(program, v, a or 0, 2) for v, a in along if v in arrays):
-                        yield node
+            if node.bodies or self.activations.isdisjoint(node.ins):
+                continue
+            if node.name == ops.GATHER:
+                layout = self.code.batch.wanted(node.ins[0])
+                joined = program.made_by(node.ins[1], ops.CONCATENATE)
+                axes = ops.axes_looked_up(node.params)
+                columns = (
+                    joined.ins
+                    if joined and len(joined.ins) == len(axes)
+                    else node.ins[1:] * len(axes)
+                )
+                counted = {axis for axis, own in zip(axes, columns, strict=True) if own in counts}
+                if counted - {layout and layout.axis}:
+                    yield node
+            elif node.name not in (ops.SORT, *ops.UPDATES, *ops.LOOKUPS) and not counts.isdisjoint(
+                node.ins
+            ):
+                yield node
 
     def looked_up_by_place(self, arrays: set[Value], sized: set[Value]) -> Iterator[Node]:
         """The nodes at which one of these fixed arrays meets a number that may be a place."""
-        program, code = self.program, self.code
-        floats = filter(program.is_inexact, set(code.inputs).difference(self.whole))
-        activations = code.reached(floats, lambda _, sink: program.is_inexact(sink))
+        program, code, activations = self.program, self.code, self.activations
 
         def stays_a_place(source: Value, sink: Value) -> bool:
             node = program.maker.get(sink)

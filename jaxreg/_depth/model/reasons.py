@@ -24,6 +24,7 @@ LAST_UNADDED = (
     "added. Add the last step's branch to its stream with +, straight after the scan"
 )
 _STACKED = "the terms are stacked and then summed, and not added with +"
+FOR_STATE = "only the state needs it, and not the result"
 IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"
 SMALLER = "the shortcut is smaller than the sum, as a mean is, or an input that an ensemble shares"
@@ -62,6 +63,13 @@ class Reasons:
         if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
             return OTHER_WORK
         return NO_WORK if all(map(is_entrywise, path)) else UNWEIGHED
+
+    def has_residual_form(self, node: Node) -> bool:
+        """Whether it adds two values from `x`, of which one comes from the other by real work."""
+        if node.name not in (ops.ADD, ops.SUB) or not self.trace.from_x.issuperset(node.ins):
+            return False
+        paths = (between(self.trace, root(self.trace, a), b) for a, b in (node.ins, node.ins[::-1]))
+        return any(self.program.does_work(own) for path in paths for own in path)
 
     def has_own_work(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> bool:
         """Whether that operand alone needs some real work on the path."""

@@ -18,11 +18,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.carries import Carries
 from jaxreg._depth.model.gradients import passes_gradient
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
 from jaxreg._depth.model.paths import between, needed_alone, onwards, root, source_of
 from jaxreg._depth.model.reasons import (
     ACROSS,
     CONSTANT,
+    FOR_STATE,
     IN_KERNEL,
     LAST_UNADDED,
     NO_GRADIENT,
@@ -129,6 +130,8 @@ class _Search:
         items: list[Item] = []
         for node in graph.nodes:
             if not self.trace.is_main(node):
+                hidden = filter(self._reasons.has_residual_form, with_bodies([node]))
+                self.passed_over += ((own, FOR_STATE) for own in hidden)
                 continue
             item = self._opened(graph, node) if node.bodies else self._sum(graph, node)
             if item:

@@ -39,8 +39,8 @@ def dependence(code: Code, twin: Twin) -> str:
             )
         if node := read_by_place(code, twin):
             return (
-                f"it mixes the examples, and may read an array from outside by the number of each "
-                f"row, at {node.source}. Put that array in x"
+                f"it mixes the examples, and may treat a row by its place in the batch, at "
+                f"{node.source}. If that reads an array from outside, put the array in x"
             )
     if _handed_total(code, twin):
         return "it mixes the examples, and is handed a total over the whole batch from outside"

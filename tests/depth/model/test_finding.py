@@ -831,3 +831,32 @@ def test_a_scale_that_starts_at_zero_changes_no_gate():
     alpha = jnp.zeros(())
     model = lambda h: (h := alpha * h + f(h)) + alpha * f(h, -W)  # noqa: E731
     assert_close(jax.jit(lambda x: gated(model, x, gates=[True, False], rate=0.0))(X), f(X))
+
+
+def twice(h, c, w):
+    return f(f(h + c, w) + c, -w)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda h, c: h + twice(h, c, W),
+        lambda h, c: lax.scan(lambda h, w: (h + twice(h, c, w), None), h, OTHERS)[0],
+        lambda h, c: lax.scan(lambda h, w: (twice(h, c, w), None), h, OTHERS)[0],
+        lambda h, c: (twice(h, c, W), h),
+        lambda h, c: c + f(h - c),
+    ],
+    ids=["in a block", "in scanned blocks", "scanned", "shared", "subtracted"],
+)
+def test_a_condition_that_is_added_to_a_shared_value_needs_a_choice_too(layers):
+    with pytest.raises(ValueError, match="conditioning vector"):
+        gated(lambda x: layers(f(x[0], OTHERS[0] / 2), f(x[1], OTHERS[1] / 2)), (X, X))
+
+
+def test_a_residual_that_only_the_state_needs_is_listed():
+    def model(x, state):
+        h = x + f(x)
+        return h, (h + f(h, -W)).mean()
+
+    table = find_residuals(model, X, state=0.0)
+    assert len(table) == 1 and "only the state needs it" in str(table)

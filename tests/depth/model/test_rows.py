@@ -213,6 +213,15 @@ MASKED = {
     "a distribution for each row": lambda h, w: (
         f(h - h.mean(0), w) * random.gamma(KEY, jnp.tile(abs(W[0]), 5)[: len(h)])[:, None, None]
     ),
+    "each row's own score in a bank": lambda h, w: (
+        f(h, w) * jnp.diagonal(h[:, 0] @ np.tile(W, 5))[:, None, None]
+    ),
+    "that, by a mask": lambda h, w: (
+        f(h - h.mean(0), w) * (h[:, 0] @ np.tile(W, 5) * jnp.eye(len(h), 20)).sum(1)[:, None, None]
+    ),
+    "added to the start of an array": lambda h, w: (
+        jnp.tile(X, (5, 1, 1)).at[: len(h)].add(f(h, w))[: len(h)]
+    ),
     "one index from outside": lambda h, w: f(h - h[THIRD], w),
     "a number of valid rows": lambda h, w: (
         f(h, w) - (f(h, w) * (jnp.arange(len(h)) < THIRD)[:, None, None]).sum(0) / THIRD
