@@ -126,8 +126,16 @@ class Batch:
         return bool(self.program.shape(value)) and self._is_reached(value, lambda _: False)
 
     def reduces_examples(self, value: Value) -> bool:
-        """Whether every way from the examples to a leaf takes a plain total over them."""
-        return not self._is_reached(value, lambda n: self._reduces_examples(n) or self._shrinks(n))
+        """Whether every way from the examples to a leaf takes a plain total over them.
+
+        A small result may be that of a few examples, so it counts only if the leaf cannot hold all.
+        """
+        may_hold_all = any(length % self.rows == 0 for length in self.program.shape(value))
+
+        def is_total(node: Node) -> bool:
+            return self._reduces_examples(node) or (self._shrinks(node) and not may_hold_all)
+
+        return not self._is_reached(value, is_total)
 
     def _is_reached(self, value: Value, stops: Callable[[Node], bool]) -> bool:
         """Whether a leaf with no layout has a way from the examples on which no node `stops`."""
@@ -160,7 +168,8 @@ class Batch:
 
     def _reduces_examples(self, node: Node) -> bool:
         is_plain = node.name not in (ops.MATMUL, ops.SORT, *ops.SCATTERS)
-        return is_plain and node in self.mixing and self._takes_total(node)
+        has_rows = any(self.layouts(node.ins))
+        return is_plain and has_rows and node in self.mixing and self._takes_total(node)
 
     @functools.cached_property
     def _from_examples(self) -> set[Value]:

@@ -6,14 +6,14 @@ caller must choose. Two forms raise the doubt: the origin reaches the branch onl
 other work, or it is added three times in a row with nothing but plain work in between.
 
 The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum counts as a residual if
-it stands on one stream with another.
+it stands on one stream with another of that form.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.levels import origins_of, stream_of
+from jaxreg._depth.model.levels import stream_of
 from jaxreg._depth.model.paths import between, onwards, root
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
@@ -24,31 +24,52 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
     doubtful: set[Sum] = set()
     for graph, items in sums.items.items():
         layers = {node_of(item): item for item in items}
-        for found in (item for item in items if isinstance(item, Sum)):
-            is_lone = _is_added_to_work(trace, found) and _stands_alone(trace, graph, found, layers)
-            if found.is_only_added or is_lone or _is_one_of_three(trace, found, set(layers)):
-                doubtful.add(found)
+        own = [item for item in items if isinstance(item, Sum)]
+        added = [found for found in own if _is_added_to_work(trace, found)]
+        origins = {
+            found.origin
+            for found in own
+            if found.is_only_added
+            or (found in added and _stands_alone(trace, graph, found, added, layers))
+            or _is_one_of_three(trace, found, set(layers))
+        }
+        doubtful.update(found for found in own if found.origin in origins)
     return doubtful
 
 
 def _is_added_to_work(trace: Trace, found: Sum) -> bool:
-    """Whether the branch reads the origin only in sums with the results of other work."""
+    """Whether the branch reads the origin only in sums with the results of work or a lookup."""
     program, additions = trace.program, _additions(trace, found.origin)
     inside = {node: additions[node] for node in found.path if node in additions}
     terms = {node: own for node, own in inside.items() if not between(trace, found.origin, own)}
-    read = onwards(found.origin, [node for node in found.path if node not in terms])
-    if not terms or passes_gradient(program, found.origin, read, found.branch):
+    scans = [node for node in found.path if _only_adds(trace, node, found.origin)]
+    read = onwards(found.origin, [n for n in found.path if n not in terms and n not in scans])
+    if not (terms or scans) or passes_gradient(program, found.origin, read, found.branch):
         return False
-    return not trace.worked.isdisjoint(program.upstream(terms.values()))
+    behind = program.upstream(terms.values()) & trace.from_x
+    return bool(scans) or any(v in trace.worked or program.made_by(v, ops.GATHER) for v in behind)
 
 
-def _stands_alone(trace: Trace, graph: Graph, found: Sum, layers: Mapping[Node, Item]) -> bool:
-    """Whether no other sum, and no other step of its scan, is on its stream."""
-    others = {node: item for node, item in layers.items() if item is not found}
-    later = {value for item in others.values() for value in origins_of(item)}
-    later.update(() if graph is trace.graph else graph.outputs)
-    earlier = map(trace.program.maker.get, stream_of(trace, [found.origin], layers))
-    return others.keys().isdisjoint(earlier) and found.total not in stream_of(trace, later, layers)
+def _only_adds(trace: Trace, scan: Node, origin: Value) -> bool:
+    """Whether it is a scan whose steps share the origin, and do nothing with it but add it."""
+    if scan.name != ops.SCAN:
+        return False
+    pairs = list(zip(scan.ins, scan.bodies[0].inputs, strict=True))[: scan.scan.shared]
+    inputs = [inner for outer, inner in pairs if root(trace, outer) == origin]
+    users = trace.program.users
+    return bool(inputs) and all(_additions(trace, v).keys() >= set(users[v]) for v in inputs)
+
+
+def _stands_alone(
+    trace: Trace, graph: Graph, found: Sum, alike: Sequence[Sum], layers: Mapping[Node, Item]
+) -> bool:
+    """Whether no sum that is `alike`, and no other step of its scan, is on its stream."""
+    others = [own for own in alike if own is not found]
+    earlier, later = stream_of(trace, [found.origin], layers), {own.origin for own in others}
+    for carry in earlier.intersection(graph.inputs):
+        later.update(trace.program.sources[carry][1:])  # What the step hands on in its place.
+    is_after = any(own.total in earlier for own in others)
+    return not is_after and found.total not in stream_of(trace, later, layers)
 
 
 def _is_one_of_three(trace: Trace, found: Sum, layers: set[Node]) -> bool:

@@ -240,14 +240,17 @@ class _Search:
                 return
 
     def _origins_and_terms(self, shortcut: Value) -> Iterator[Value]:
-        """Those, and then `h` if the last is `h + c` as the first part of `h + c + f(h)`."""
+        """Those, and then `h` if the last is the first part of `h + c - d + f(h)`."""
         origins = list(self._origins(shortcut))
         yield from origins
-        node = self.program.made_by(origins[-1], ops.ADD)
+        node = self.program.made_by(origins[-1], ops.ADD, ops.SUB)
         if node and sum(map(self.trace.is_main, self.program.users[origins[-1]])) == 1:
-            terms = (v for v in node.ins if self.program.size(v) == self.program.size(shortcut))
+            # `z - stop_gradient(z)` is zero, and starts a straight-through estimator.
+            is_zero = self.program.made_by(node.ins[1], ops.STOP_GRADIENT)
+            added = node.ins if node.name == ops.ADD else [] if is_zero else node.ins[:1]
+            terms = (v for v in added if self.program.size(v) == self.program.size(shortcut))
             for term in sorted(self.trace.from_x.intersection(terms), reverse=True):
-                yield from self._origins(term)
+                yield from self._origins_and_terms(term)
 
     def _bars(self, node: Node, origin: Value) -> bool:
         """Whether it is another layer, or adds the origin to something else."""

@@ -845,8 +845,20 @@ def twice(h, c, w):
         lambda h, c: lax.scan(lambda h, w: (twice(h, c, w), None), h, OTHERS)[0],
         lambda h, c: (twice(h, c, W), h),
         lambda h, c: c + f(h - c),
+        lambda h, c: lax.scan(lambda h, w: (f(h + c, w), None), h, OTHERS)[0] + c,
+        lambda h, c: lax.scan(lambda h, w: (f(h + c, w) + c, None), h, OTHERS)[0],
+        lambda h, c: (twice(h, c + f(c, OTHERS[2]), W), h),
     ],
-    ids=["in a block", "in scanned blocks", "scanned", "shared", "subtracted"],
+    ids=[
+        "in a block",
+        "in scanned blocks",
+        "scanned",
+        "shared",
+        "subtracted",
+        "after a scan",
+        "in each step",
+        "from a block",
+    ],
 )
 def test_a_condition_that_is_added_to_a_shared_value_needs_a_choice_too(layers):
     with pytest.raises(ValueError, match="conditioning vector"):
@@ -860,3 +872,18 @@ def test_a_residual_that_only_the_state_needs_is_listed():
 
     table = find_residuals(model, X, state=0.0)
     assert len(table) == 1 and "only the state needs it" in str(table)
+
+
+@pytest.mark.parametrize("terms", [lambda h, c: h - c, lambda h, c: h + c + c * c])
+def test_a_shortcut_may_have_any_further_terms(terms):
+    def model(x, gate=1.0):
+        h, c = x
+        for w in OTHERS:
+            h = terms(h, c) + gate * f(h, w)
+        return h
+
+    assert_close(gated(model, (X, -X), gates=[False] * 3), model((X, -X), 0.0))
+
+
+def test_an_estimator_that_subtracts_its_input_is_no_shortcut():
+    assert not find_residuals(lambda z: z - lax.stop_gradient(z) + f(z), X)

@@ -535,6 +535,9 @@ STRAY = {
     "a buffer for a total of each": lambda old, y: lax.dynamic_update_slice(
         old, jnp.zeros(len(y)).at[y[:, 0, 0].argsort()].add(y[:, 0, 0]), [0]
     ),
+    "a running mean, by chunks": lambda old, y: (
+        old + lax.map(lambda row: row.mean(0), y, batch_size=2)
+    ),
     "a product of rows": lambda old, y: jnp.tril(jnp.ones((len(y),) * 2)) @ y[:, 0],
 }
 TOTALS = {
