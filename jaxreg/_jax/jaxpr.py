@@ -65,7 +65,8 @@ ROUNDINGS = ROUNDS | {SIGN}
 # Of a random step, such functions make the level of a schedule.
 CURVES = {SQRT, "rsqrt", "pow", EXP, "exp2", "expm1", LOG, "log1p", LOGISTIC, "sin", "cos"}
 RANKINGS = {SORT, "top_k", "argmax", "argmin"}
-RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma"}
+POISSON = "random_poisson"  # From JAX 0.12.2. It draws counts, where the others are continuous.
+RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma", POISSON}
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
 FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
 # The result is the first operand, with some of its entries changed.

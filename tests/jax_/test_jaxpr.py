@@ -22,7 +22,7 @@ def test_every_name_is_a_primitive_of_jax():
     for name, value in vars(ops).items():
         if name.isupper() and isinstance(value, str | set):
             listed |= {value} if isinstance(value, str) else value
-    assert listed - exist <= ops.NEWER
+    assert listed - exist <= {*ops.NEWER, ops.POISSON}
 
 
 def test_the_layout_of_a_scan():

@@ -67,7 +67,7 @@ class Choices:
         self._is_batched = any(len(program.shape(value)) > 1 for value in trace.x)
         self._examples = max((own[0] for own in map(program.shape, trace.x) if own), default=1)
         self.drawn: set[Value] = set(self._bits)
-        self.values: set[Value] = set()
+        self.values = {value for value in self._bits if program.made_by(value, ops.POISSON)}
         self._switches: set[Value] = set()  # The choices that are made from yes or no alone.
         self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
         found, values = 0, sorted(program.downstream(self._bits) - self._bits)
