@@ -66,9 +66,10 @@ class Code:
 
     @functools.cached_property
     def streams(self) -> set[Value]:
-        """The inputs that its branches are functions of."""
+        """The inputs that its branches are functions of, such as a norm that two of them share."""
         own = {value for found in self.unit.sums for value in (found.origin, found.shortcut)}
-        return own.intersection(self.inputs)
+        made = (value for found in self.unit.sums for node in found.path for value in node.outs)
+        return own.union(filter(self.trace.program.is_inexact, made)).intersection(self.inputs)
 
     @functools.cached_property
     def values(self) -> set[Value]:

@@ -408,6 +408,16 @@ def test_a_branch_that_mixes_may_count_the_tokens_of_a_mask():
     assert find_residuals(model, (X, X[..., :1] > 0))[0].rows == "mixed"
 
 
+def test_experts_may_share_their_norm_with_a_parallel_branch():
+    def model(h):
+        normed = jax.nn.standardize(h)
+        slots = jax.nn.one_hot(f(normed).argmax(-1), 4)
+        experts = jnp.einsum("bne,ed->bnd", slots, f(jnp.einsum("bne,bnd->ed", slots, normed)))
+        return h + experts + f(normed, -W)
+
+    assert [found.rows for found in find_residuals(model, X)] == ["mixed", "apart"]
+
+
 def test_a_router_may_leave_out_padding():
     def model(x):
         h, mask = x
