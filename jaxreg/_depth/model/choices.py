@@ -90,9 +90,8 @@ class Choices:
         is_scaled = name == ops.DIV and sources[0] in self.values  # By a rate that `x` sets.
         # A straight-through gate is a hard choice plus terms that only carry a gradient.
         hard = self.values.intersection(drawn) if is_term else set()
-        sizes = [
-            program.size(own) for own in hard & self._trace.from_x
-        ]  # Drawn at a rate from `x`.
+        # One that is drawn at a rate from `x` has that rate among its terms.
+        sizes = [program.size(own) for own in hard & self._trace.from_x]
         is_hard = hard and (is_all_noisy or program.size(value) in sizes)
         if (drawn and not data) or ((drawn or noisy) and is_picked) or is_hard or is_scaled:
             self.drawn.add(value)

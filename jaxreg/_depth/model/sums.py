@@ -36,8 +36,6 @@ from jaxreg._depth.model.reasons import (
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-_TIME = "a scan over time"
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sum:
@@ -151,7 +149,7 @@ class _Search:
             self.passed_over += ((addition, LAST_UNADDED) for addition in first_only)
         if node.name == ops.SCAN and node not in self.time:
             return node if items and node.scan.length else None
-        what = _TIME if node in self.time else node.name.removesuffix("_call")
+        what = "a scan over time" if node in self.time else node.name.removesuffix("_call")
         for found in (found for item in items for found in Sums(self.items, ()).within(item)):
             self.passed_over.append((found.line, f"inside {what}, which is not opened"))
         return None

@@ -91,14 +91,16 @@ class Trace:
 
     def _shared_pieces(self) -> set[Use]:
         """Where the state is put together from a value that something else reads too."""
-        program, joins = self.program, {ops.STACK, ops.CONCATENATE}
+        program = self.program
         stored = program.upstream((leaf.new for leaf in self.leaves), stop=self.main) - self.main
         uses = set()
         for node in filter(
-            None, (program.made_by(v, ops.ADD, *joins, *ops.UPDATES) for v in stored)
+            None, (program.made_by(v, ops.ADD, *ops.JOINS, *ops.UPDATES) for v in stored)
         ):
             for i, piece in enumerate(node.ins[:1] if node.name in ops.UPDATES else node.ins):
-                is_count = node.name in joins and piece in self.main  # It may follow a gate too.
+                is_count = (
+                    node.name in ops.JOINS and piece in self.main
+                )  # It may follow a gate too.
                 is_shared = piece in self.main or len(program.users[piece]) > 1
                 if is_count or (is_shared and piece in self.from_x):
                     uses.add((node.eqn, node.place.calls, i))
