@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
-from jaxreg._depth.model.graph import Graph, Value
+from jaxreg._depth.model.graph import Graph, Value, walk
 from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.pieces import NO_SUMS, Piece, Pieces, Splitter
 from jaxreg._depth.model.sums import Sum, Sums
@@ -77,12 +77,8 @@ class Service:
 
     def _with_copies(self, reached: set[Value]) -> set[Value]:
         """The values, and all that they are copied to on their way into a leaf."""
-        waiting = list(reached & self._stored)
-        while waiting:
-            later = self._stored.intersection(self.trace.program.sinks[waiting.pop()]) - reached
-            reached = reached | later
-            waiting += later
-        return reached
+        stored, sinks = self._stored, self.trace.program.sinks
+        return reached | walk(reached & stored, lambda value: stored.intersection(sinks[value]))
 
     @functools.cached_property
     def _by_value(self) -> Mapping[Value, Piece]:
@@ -143,16 +139,16 @@ class _ServingSplitter(Splitter):
 
 def _copies(trace: Trace, leaf: Value) -> set[Value]:
     """The leaf, and the values that are only moved, stacked or clipped on their way into it."""
-    program, copies, waiting = trace.program, {leaf}, [leaf]
-    while waiting:
-        value = waiting.pop()
+    program = trace.program
+
+    def copied_from(value: Value) -> list[Value]:
         node, sources = program.maker.get(value), program.sources[value]
         if node is None:
-            continue
+            return []
         arrays = [own for own in sources if source_of(program, own, ops.CASTS) not in program.known]
         is_moved = program.holder(value) is not None or node.name == ops.SCAN
         is_last_touch = node.name in ops.ELEMENTWISE and len(arrays) == 1
-        if is_moved or (value not in trace.main and (is_last_touch or node.name in ops.JOINS)):
-            waiting += set(arrays) - copies
-            copies.update(arrays)
-    return copies
+        is_stored = value not in trace.main and (is_last_touch or node.name in ops.JOINS)
+        return arrays if is_moved or is_stored else []
+
+    return walk([leaf], copied_from)

@@ -14,7 +14,7 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -192,10 +192,10 @@ class Program:
 
     def upstream(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
         """`values` and all that they are computed from, but not what lies behind `stop`."""
-        return _reached(values, self.sources, stop)
+        return walk(values, lambda value: () if value in stop else self.sources.get(value, ()))
 
     def downstream(self, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
-        return _reached(values, self.sinks, stop)
+        return walk(values, lambda value: () if value in stop else self.sinks.get(value, ()))
 
     def operands_behind(self, node: Node, out: Value) -> set[Value]:
         """Those that one result of a node is computed from. For a loop, that may be few."""
@@ -403,17 +403,14 @@ def formula_of(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
         return jax.make_jaxpr(formula)(*(var.aval for var in eqn.invars))
 
 
-def _reached(
-    values: Iterable[Value], edges: Mapping[Value, list[Value]], stop: Collection[Value]
-) -> set[Value]:
+def walk(values: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    """The values, and all that they lead to. `step` gives the next ones from each."""
     seen = set(values)
     waiting = list(seen)
     while waiting:
-        value = waiting.pop()
-        if value not in stop:
-            new = set(edges.get(value, ())) - seen
-            seen |= new
-            waiting += new
+        new = set(step(waiting.pop())) - seen
+        seen |= new
+        waiting += new
     return seen
 
 

@@ -15,9 +15,9 @@ branch's can skip that sum, but sharing it does not make it a layer either. So i
 its stream starts and ends on the way to the branch's result, and it has less of the work.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from jaxreg._depth.model.graph import Graph, Node, Value
+from jaxreg._depth.model.graph import Graph, Node, Value, walk
 from jaxreg._depth.model.paths import between, root, source_of
 from jaxreg._depth.model.reasons import ACROSS
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
@@ -146,16 +146,16 @@ def _on_other_inputs(
 
 def stream_of(trace: Trace, values: Iterable[Value], layers: Mapping[Node, Item]) -> set[Value]:
     """What their stream has been, back along its shortcuts as far as real work."""
-    earlier, waiting = set[Value](), list(trace.from_x.intersection(values))
-    while waiting:
-        value = waiting.pop()
-        node = None if value in earlier else trace.program.maker.get(value)
-        earlier.add(value)
-        if node and node in layers:
-            waiting += _origins(layers[node])
-        elif node and not trace.program.does_work(node):
-            waiting += trace.from_x.intersection(node.ins)
-    return earlier
+
+    def earlier(value: Value) -> Iterable[Value]:
+        node = trace.program.maker.get(value)
+        if node is None:
+            return ()
+        if node in layers:
+            return _origins(layers[node])
+        return () if trace.program.does_work(node) else trace.from_x.intersection(node.ins)
+
+    return walk(trace.from_x.intersection(values), earlier)
 
 
 def _ending_in(
@@ -184,28 +184,28 @@ def _ending_in(
 
 def _carried_to(trace: Trace, graph: Graph, node: Node, outer: Sum) -> set[Value]:
     """What is made from the node's results with no real work, such as a norm of them."""
-    program, made, waiting = trace.program, set(node.outs), list(node.outs)
-    while waiting:
-        value = waiting.pop()
-        onwards = set(program.sinks[value]).intersection(graph.inputs)  # A scan's next carry.
+    program = trace.program
+
+    def later(value: Value) -> Iterator[Value]:
+        yield from set(program.sinks[value]).intersection(graph.inputs)  # A scan's next carry.
         for user in program.users[value]:
             if user is not outer.node and not program.does_work(user):
-                onwards.update(user.outs)
-        waiting += onwards - made
-        made |= onwards
-    return made
+                yield from user.outs
+
+    return walk(node.outs, later)
 
 
 def _terms(trace: Trace, values: Collection[Value], outer: Sum) -> set[Value]:
     """All that was added up to make the values, apart from the stream of `outer`."""
-    terms, waiting = set[Value](), list(values)
-    while waiting:
-        term = root(trace, waiting.pop())
-        if term != outer.origin and term not in terms:
-            terms.add(term)
-            if node := trace.program.made_by(term, ops.ADD):
-                waiting += node.ins
-    return terms
+
+    def roots(own: Iterable[Value]) -> set[Value]:
+        return {root(trace, value) for value in own} - {outer.origin}
+
+    def added(term: Value) -> set[Value]:
+        node = trace.program.made_by(term, ops.ADD)
+        return roots(node.ins if node else ())
+
+    return walk(roots(values), added)
 
 
 def _origins(item: Item) -> set[Value]:

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.batch import Batch, Layout
-from jaxreg._depth.model.graph import Graph, Node, Value, with_bodies
+from jaxreg._depth.model.graph import Graph, Node, Value, walk, with_bodies
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.tracing import Trace
 
@@ -82,15 +82,10 @@ class Code:
         self, starts: Iterable[Value], passes: Callable[[Value, Value], bool] = lambda *_: True
     ) -> set[Value]:
         """What the code makes of `starts`, by the steps for which `passes(operand, result)`."""
-        found, inputs = set(starts), set(self.inputs)
-        waiting = list(found)
-        while waiting:
-            value = waiting.pop()
-            sinks = self.values.intersection(self.trace.program.sinks[value]) - inputs - found
-            new = [sink for sink in sinks if passes(value, sink)]
-            found.update(new)
-            waiting += new
-        return found
+        own, sinks = self.values.difference(self.inputs), self.trace.program.sinks
+        return walk(
+            starts, lambda v: (sink for sink in sinks[v] if sink in own and passes(v, sink))
+        )
 
 
 @dataclasses.dataclass(frozen=True)

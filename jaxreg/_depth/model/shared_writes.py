@@ -10,7 +10,7 @@ old state, or is updated again.
 import collections
 from collections.abc import Iterable, Iterator, Mapping
 
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, walk
 from jaxreg._depth.model.leaves import Leaves
 from jaxreg._depth.model.paths import onwards, root, source_of
 from jaxreg._depth.model.sums import Sum, Sums
@@ -76,16 +76,11 @@ def _updated_again(trace: Trace, versions: Versions) -> set[Value]:
     """The results of updates that get another before they are stored."""
     program, bases = trace.program, dict[Value, Value]()
     stored = program.upstream((leaf.new for leaf in trace.leaves), stop=trace.main)
-    seen = stored & versions.values
-    waiting = list(seen)
-    while waiting:
-        value = waiting.pop()
+    own = versions.values
+    for value in walk(stored & own, lambda value: own.intersection(program.sources[value])):
         node = program.maker.get(value)
         if node and (base := versions.base_of(node)) is not None:
             bases[value] = source_of(program, base, [HAND_ON])
-        earlier = versions.values.intersection(program.sources[value]) - seen
-        seen |= earlier
-        waiting += earlier
     return bases.keys() & bases.values()
 
 

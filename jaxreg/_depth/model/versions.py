@@ -7,7 +7,7 @@ others read it: they then read the state as the kept layers have left it.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.graph import Graph, Node, Program, Value, walk
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -17,14 +17,11 @@ class Versions:
 
     def __init__(self, trace: Trace, olds: Iterable[Value]) -> None:
         self.trace, self.program = trace, trace.program
-        self.values = set(olds)
-        waiting = list(self.values)
-        while waiting:
-            value = waiting.pop()
-            users = self.program.users[value]
-            later = {own for user in users for own in _goes_on_as(self.program, user, value)}
-            waiting += later - self.values
-            self.values |= later
+        self.values = walk(olds, self._next_versions)
+
+    def _next_versions(self, value: Value) -> Iterator[Value]:
+        for user in self.program.users[value]:
+            yield from _goes_on_as(self.program, user, value)
 
     def __contains__(self, value: Value) -> bool:
         return value in self.values
@@ -66,29 +63,25 @@ class Versions:
 
     def _entries_behind(self, value: Value, size: int, ends: Collection[Value]) -> set[Value]:
         """What the value is made from with no work, and through nothing smaller than `size`."""
-        program, found, waiting = self.program, {value}, [value]
-        while waiting:
-            value = waiting.pop()
-            if value not in ends and value not in self.trace.worked:
-                new = {own for own in program.sources[value] if program.size(own) >= size} - found
-                found |= new
-                waiting += new
-        return found
+
+        def earlier(own: Value) -> list[Value]:
+            if own in ends or own in self.trace.worked:
+                return []
+            return [v for v in self.program.sources[own] if self.program.size(v) >= size]
+
+        return walk([value], earlier)
 
 
 def ingredients(trace: Trace, values: Iterable[Value], stop: Collection[Value] = ()) -> set[Value]:
     """Where the ways back from the values end: at an input, or at what the result needs."""
-    ends, seen = set[Value](), set(values)
-    waiting = list(seen)
-    while waiting:
-        value = waiting.pop()
-        node = trace.program.maker.get(value)
-        if node is None or value in stop or trace.is_main(node):
-            ends.add(value)
-            continue
-        waiting += set(node.ins) - seen
-        seen.update(node.ins)
-    return ends
+    maker = trace.program.maker
+
+    def is_end(value: Value) -> bool:
+        return value not in maker or value in stop or trace.is_main(maker[value])
+
+    return set(
+        filter(is_end, walk(values, lambda value: () if is_end(value) else maker[value].ins))
+    )
 
 
 def _goes_on_as(program: Program, node: Node, value: Value) -> Sequence[Value]:
