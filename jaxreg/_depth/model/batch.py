@@ -13,7 +13,7 @@ A value that holds none, such as `arange(batch)`, may still meet them along a li
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -113,67 +113,6 @@ class Batch:
         operands = node.ins[:1] if node and node.name in ops.UPDATES else node.ins if node else ()
         alike = (v for v in operands if program.shape(v) == program.shape(value))
         return next(filter(None, (self._inherited(v, depth - 1) for v in alike)), None)
-
-    def has_stray_rows(self, value: Value) -> bool:
-        """Whether a leaf may hold entries of single examples, in places that are not known.
-
-        It may if some way from the examples to it takes no total, as a running mean does.
-        """
-        return self._is_reached(value, lambda node: self._takes_total(node) or self._shrinks(node))
-
-    def has_room_for_rows(self, value: Value) -> bool:
-        """The same, with any total on the way. Even one over the examples may make them anew."""
-        return bool(self.program.shape(value)) and self._is_reached(value, lambda _: False)
-
-    def reduces_examples(self, value: Value) -> bool:
-        """Whether every way from the examples to a leaf takes a plain total over them.
-
-        A small result may be that of a few examples, so it counts only if the leaf cannot hold all.
-        """
-        may_hold_all = any(length % self.rows == 0 for length in self.program.shape(value))
-
-        def is_total(node: Node) -> bool:
-            return self._reduces_examples(node) or (self._shrinks(node) and not may_hold_all)
-
-        return not self._is_reached(value, is_total)
-
-    def _is_reached(self, value: Value, stops: Callable[[Node], bool]) -> bool:
-        """Whether a leaf with no layout has a way from the examples on which no node `stops`."""
-        program, waiting, seen = self.program, [value], set()
-        if self.by_example(value):
-            return False
-        while waiting:
-            value = waiting.pop()
-            if value in self.strides:
-                return True
-            node = program.maker.get(value)
-            if value in seen or (node and stops(node)):
-                continue
-            seen.add(value)
-            around = node.ins if node and node.bodies else ()  # The way leads through the body.
-            waiting += (source for source in program.sources[value] if source not in around)
-        return False
-
-    def _takes_total(self, node: Node) -> bool:
-        if node.name == ops.MATMUL and node not in self.mixing:  # Not one with a weight.
-            return self._from_examples.issuperset(node.ins)
-        is_quantile = node.name == ops.SORT and node not in self.wants
-        return node.name in ops.TOTALS or node.name in ops.formulas or is_quantile
-
-    def _shrinks(self, node: Node) -> bool:
-        """Whether it computes fewer numbers than there are examples, and not by picking."""
-        is_plain = node.name in ops.REARRANGES | ops.ELEMENTWISE or node.name == HAND_ON
-        is_small = all(self.program.size(out) < self.rows for out in node.outs)
-        return is_small and not (is_plain or node.bodies)
-
-    def _reduces_examples(self, node: Node) -> bool:
-        is_plain = node.name not in (ops.MATMUL, ops.SORT, *ops.SCATTERS)
-        has_rows = any(self.layouts(node.ins))
-        return is_plain and has_rows and node in self.mixing and self._takes_total(node)
-
-    @functools.cached_property
-    def _from_examples(self) -> set[Value]:
-        return self.program.downstream(self.inputs)
 
     @functools.cached_property
     def _local(self) -> set[Value]:

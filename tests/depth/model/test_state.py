@@ -227,6 +227,35 @@ def test_a_total_over_another_axis_does_not_hide_lost_rows(entries, decay):
         gated(model, X, state=W, mode="row")
 
 
+def by_python_loop(y, old):
+    for i, row in enumerate(y):
+        old = old.at[i].set(row.mean())
+    return old
+
+
+def by_scan(y, old):
+    def step(carry, row):
+        i, means = carry
+        return (i + 1, means + jax.nn.one_hot(i, len(old)) * row.mean()), None
+
+    return lax.scan(step, (0, old), y)[0][1]
+
+
+def by_segments(y, old):
+    ids = jnp.repeat(jnp.arange(len(y)), jnp.full(len(y), 16), total_repeat_length=y.size)
+    return old + jax.ops.segment_sum(y.ravel(), ids, len(old))
+
+
+@pytest.mark.parametrize("write", [by_python_loop, by_scan, by_segments])
+def test_a_leaf_that_is_written_by_row_numbers_is_no_total(write):
+    def model(h, state):
+        y = f(h)
+        return h + y, write(y, state)
+
+    with pytest.raises(ValueError, match="entries of single examples"):
+        gated(model, X, state=W[0], mode="subset")
+
+
 def test_a_total_over_lost_rows_is_written():
     def model(h, state):
         y = f(h)
