@@ -31,7 +31,7 @@ from jaxreg._depth.model.graph import Node, Value, own_line
 from jaxreg._depth.model.levels import one_level
 from jaxreg._depth.model.masks import own_masks
 from jaxreg._depth.model.owners import Plan, Unit, divide
-from jaxreg._depth.model.paths import root
+from jaxreg._depth.model.paths import root, sums_with
 from jaxreg._depth.model.pieces import Piece
 from jaxreg._depth.model.repeats import may_be_over_time, repeated_sums
 from jaxreg._depth.model.resizing import Proof
@@ -106,10 +106,10 @@ class Model:
                 f"its branch writes to an outer Ref at {write.source}, which a gate cannot undo. "
                 "Pass a plain array in state=, and return its new value"
             )
-        if self._additions[self._terms(found)] > 1:
+        if self._is_added_twice(found):
             return (
-                "its branch is added to the same shortcut twice, and two gates on it would "
-                "disagree. Compute that sum once, and use it in both places"
+                "its branch is added to the same shortcut twice, and a gate would reach only one "
+                "of the sums. Compute that sum once, and use it in both places"
             )
         return ""
 
@@ -130,12 +130,13 @@ class Model:
         refs = program.downstream(filter(program.is_ref, (*program.known, *program.graph.inputs)))
         return {value for value in refs if program.is_ref(value) and value not in program.maker}
 
-    def _terms(self, found: Sum) -> tuple[Value, Value]:
-        return found.origin, root(self.trace, found.branch)
-
-    @functools.cached_property
-    def _additions(self) -> Mapping[tuple[Value, Value], int]:
-        return collections.Counter(map(self._terms, {found for found, _ in self.residuals}))
+    def _is_added_twice(self, found: Sum) -> bool:
+        """As `a` is in `h + a + f(h + a)`, whichever of the sums have gates."""
+        branch = root(self.trace, found.branch)
+        with_branch = sums_with(self.trace, branch, [found.total])
+        # The origin may be a term of the branch itself, as in `pool(h) - h`.
+        with_origin = sums_with(self.trace, found.origin, [found.total, branch])
+        return not with_branch.isdisjoint(with_origin)
 
     @functools.cached_property
     def _masks(self) -> Mapping[Sum, Node]:

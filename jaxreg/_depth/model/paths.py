@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, walk
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -40,6 +40,21 @@ def _unscaled(trace: Trace, value: Value) -> Value | None:
         return None
     source = node.ins[varying[0]]
     return source if program.size(source) == program.size(value) else None
+
+
+def sums_with(trace: Trace, value: Value, barred: Collection[Value]) -> set[Value]:
+    """The value, and all that holds it as a term by a way that is not `barred`."""
+    program = trace.program
+
+    def holders(term: Value) -> Iterator[Value]:
+        for sink in trace.main.intersection(program.sinks[term]).difference(barred):
+            node = program.maker.get(sink)
+            is_handed = node is None or (node.name == ops.SCAN and term not in node.ins)
+            is_added = node is not None and node.name in (ops.ADD, ops.SUB)
+            if is_handed or is_added or _unscaled(trace, sink) == term:
+                yield sink
+
+    return walk([value], holders)
 
 
 def is_times_zero(program: Program, node: Node) -> bool:

@@ -352,6 +352,17 @@ def test_a_branch_that_is_added_twice_does_not_get_two_gates():
         gated(handing_on(lambda h, branch, before: h + branch), X)
 
 
+@pytest.mark.parametrize("order", ["hay", "hya", "yah"])
+def test_a_branch_that_is_added_once_more_for_the_next_branch_is_refused(order):
+    def model(h):
+        a = f(h)
+        first, second, third = map({"h": h, "a": a, "y": f(h + a, OTHERS[0])}.get, order)
+        return first + second + third
+
+    with pytest.raises(ValueError, match="added to the same shortcut twice"):
+        gated(model, X)
+
+
 def test_a_branch_that_is_handed_on_and_also_read_is_listed():
     table = find_residuals(handing_on(lambda h, branch, before: before), X)
     assert not table and "computed before the step" in str(table)
