@@ -17,6 +17,7 @@ from jaxreg._jax.tracing import TreeDef
 
 Path = tuple[Hashable, ...]
 _FLAX_OWN = "_pytree__"  # The start of the names under which a module keeps its own books.
+_WAY_OUT = "Pass that object as a further argument, or keep it in the module."
 
 
 class Copy:
@@ -69,12 +70,14 @@ def unchanged_modules(x: object) -> Iterator[None]:
     """`x` is gathered and never written back, so a change to a module in it would be lost."""
     modules = list(filter(is_graph_node, jax.tree.leaves(x, is_leaf=is_graph_node)))
     before = jax.tree.map(lambda leaf: leaf, modules)
-    yield
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        if modules:  # Flax's error does not say why a variable is an array.
+            error.add_note(f"The variables of an NNX object in x become plain arrays. {_WAY_OUT}")
+        raise
     if _differs(before, modules):
-        raise ValueError(
-            "fn changes an NNX object in x, which a gate cannot carry. Pass that object as a "
-            "further argument, or keep it in the module."
-        )
+        raise ValueError(f"fn changes an NNX object in x, which a gate cannot carry. {_WAY_OUT}")
 
 
 def changed(before: nnx.State, after: nnx.State) -> nnx.State:

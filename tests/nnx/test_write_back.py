@@ -102,3 +102,10 @@ def test_modules_may_stand_anywhere_in_the_arguments_but_may_not_change_in_x():
     with pytest.raises(ValueError, match="changes an NNX object in x"):
         fn = lambda own, x: write(own, *x)  # noqa: E731
         ours.gate_residuals(None, fn, Holder(), (X, Holder()), gates=[True], **options)
+
+
+def test_a_draw_from_rngs_in_x_fails_with_the_way_out():
+    noisy = lambda own, x: x[0] + own.dense(x[0]) * x[1].normal(X.shape)  # noqa: E731
+    options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": [True]}
+    with pytest.raises(AttributeError, match="Pass that object as a further argument"):
+        ours.gate_residuals(None, noisy, Holder(), (X, nnx.Rngs(0)), **options)
