@@ -310,9 +310,11 @@ class Division:
     def _inputs_for(self, rows: int) -> tuple[Stream, BranchState]:
         """The types of `x` and the state for a batch of that size. A cache shrinks with it."""
         program, types = self.trace.program, []
-        written = {leaf.old: self.batch.by_example(leaf.new) for leaf in self.trace.leaves}
         for value in self.trace.graph.inputs:
-            own, layout = program.types[value], written.get(value) or self.batch.wanted(value)
+            own, layout = (
+                program.types[value],
+                retracing.input_layout(self.trace, self.batch, value),
+            )
             if layout and layout.axis < own.ndim:
                 own = own.update(shape=layout.shrunk(own.shape, self.batch.rows, rows))
             types.append(own)

@@ -163,11 +163,17 @@ def match(
         own = next((option for option in options if option in code.inputs), None)
         if own is None:
             return None
-        layout = None if fits(own, value, None) else batch.wanted(own)
+        layout = None if fits(own, value, None) else input_layout(code.trace, batch, own)
         if not fits(own, value, layout):
             return None
         inputs[value] = own, layout
     return Twin(smaller, inputs)
+
+
+def input_layout(trace: Trace, batch: Batch, value: Value) -> Layout | None:
+    """An old leaf of the state has its examples where the new one has."""
+    written = (batch.by_example(leaf.new) for leaf in trace.leaves if leaf.old == value)
+    return next(written, None) or batch.wanted(value)
 
 
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:

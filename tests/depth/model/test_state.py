@@ -289,6 +289,16 @@ def test_a_mixing_branch_reads_its_own_rows_of_state_that_it_counts(by_content):
     assert_close(y, X.at[HALF].add(2 * branch(X[HALF], -X[HALF])))
 
 
+def test_a_mixing_branch_starts_its_recurrence_from_its_own_rows_of_the_state():
+    def model(h, state):
+        last, each = lax.scan(lambda c, u: (0.9 * c + u,) * 2, state, f(h).swapaxes(0, 1))
+        return h + (each - each.mean(1, keepdims=True)).swapaxes(0, 1), last
+
+    y, new = gated(model, X, state=W, gates=HALF[None], mode="subset", rate=0.5)
+    kept, written = model(X[HALF], W[HALF])
+    assert_close((y, new), (X.at[HALF].add(2 * (kept - X[HALF])), W.at[HALF].set(written)))
+
+
 @pytest.mark.parametrize("scanned", [False, True])
 def test_a_flag_that_reaches_the_result_only_through_a_running_mean_stays_with_it(scanned):
     """As in Equinox's BatchNorm, whose first batch replaces the running mean."""
