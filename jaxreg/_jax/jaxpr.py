@@ -36,7 +36,7 @@ CUSTOM_JVP, CUSTOM_VJP, SHARD_MAP = "custom_jvp_call", "custom_vjp_call", "shard
 PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get", "call_hi_primitive"
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
 SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
-SORT, SLICE, REVERSE, PAD = "sort", "slice", "rev", "pad"
+SORT, SLICE, REVERSE, PAD, ADD_TO_REF = "sort", "slice", "rev", "pad", "addupdate"
 DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
 
 CUSTOM = {CUSTOM_JVP, CUSTOM_VJP}

@@ -4,7 +4,8 @@ A sum is listed if one side has real work of its own, and another node if it may
 residual sum, as `h * (1 + f(h))` does. A reason only goes into the table, and changes no gate.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from jaxreg._depth.model.carries import Carries
 from jaxreg._depth.model.gradients import is_entrywise, passes_gradient
@@ -14,10 +15,11 @@ from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
 _UNRELATED = (
-    "neither side is computed from the other, as with a projected shortcut or a loop of experts"
+    "neither side is computed from the other, as with a projected shortcut, a loop of experts, or "
+    "a slice that is taken once for each side"
 )
 CONSTANT = "the shortcut does not depend on x, as with learned queries or an input that is not in x"
-_THROUGH_REF = "one side passes through a Ref"
+THROUGH_REF = "one side passes through a Ref"
 _FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
 LAST_UNADDED = (
     "after the first step, it adds a branch that the step before handed on, and that is not only "
@@ -29,6 +31,7 @@ IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"
 SMALLER = "the shortcut is smaller than the sum, as a mean is, or an input that an ensemble shares"
 NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
+INTEGERS = "it adds integers, which pass no gradient"
 _BACKWARDS = "the shortcut is subtracted from the branch"
 _PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
 _OF_GRADIENTS = "it adds two parts of a derivative that fn takes"
@@ -71,6 +74,19 @@ class Reasons:
         paths = (between(self.trace, root(self.trace, a), b) for a, b in (node.ins, node.ins[::-1]))
         return any(self.program.does_work(own) for path in paths for own in path)
 
+    def adds_work_to_ref(self, node: Node) -> bool:
+        if node.name != ops.ADD_TO_REF:
+            return False
+        behind = self.program.upstream(node.ins[1:2]) & self.trace.from_x
+        return not behind.isdisjoint(self.trace.worked)
+
+    def adds_integer_work(self, graph: Graph, node: Node) -> bool:
+        """As a block of a quantised model does."""
+        if node.name not in (ops.ADD, ops.SUB) or not self.trace.from_x.issuperset(node.ins):
+            return False
+        alone = (own for side in (0, 1) for own in needed_alone(self.trace, graph, node, side))
+        return any(map(self.program.does_work, alone))
+
     def has_own_work(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> bool:
         """Whether that operand alone needs some real work on the path."""
         alone = needed_alone(self.trace, graph, node, position) if path else ()
@@ -105,7 +121,7 @@ class Reasons:
         for side in sides:
             for own in needed_alone(self.trace, graph, node, side):
                 if own.name == ops.READ_REF:
-                    return _THROUGH_REF
+                    return THROUGH_REF
                 if self.program.does_work(own):
                     is_backwards = node.name == ops.SUB and between(
                         self.trace, root(self.trace, node.ins[1]), node.ins[0]
@@ -153,8 +169,8 @@ class Reasons:
             return None
         axis = ops.joined_axis(node.name, node.params)
         terms = [i for i, value in enumerate(node.ins) if value in self.trace.from_x]
-        is_stack = program.shape(node.outs[0])[axis] == len(node.ins)
-        if is_stack and len(terms) > 1 and _is_summed(program, node.outs[0], axis):
+        stacks = _as_stacks(program, node.outs[0], axis, len(node.ins))
+        if len(terms) > 1 and any(_is_summed(program, *stack) for stack in stacks):
             return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
         return None
 
@@ -168,6 +184,19 @@ class Reasons:
             return False
         origin = root(self.trace, stream)
         return passes_gradient(self.program, origin, between(self.trace, origin, factor), factor)
+
+
+def _as_stacks(
+    program: Program, joined: Value, axis: int, parts: int
+) -> Iterator[tuple[Value, int]]:
+    """It or a reshape of it, with an axis that has one entry for each part."""
+    stride = math.prod(program.shape(joined)[axis:]) // parts
+    reshaped = (user.outs[0] for user in program.users[joined] if user.name == ops.RESHAPE)
+    for value in (joined, *reshaped):
+        shape = program.shape(value)
+        for own, length in enumerate(shape):
+            if length == parts and math.prod(shape[own + 1 :]) == stride:
+                yield value, own
 
 
 def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:

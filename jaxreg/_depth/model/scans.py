@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg._depth.model.graph import Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
 from jaxreg._depth.model.paths import ends_along, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import arrays_of, is_noise, names_of, weights_of
@@ -62,7 +62,7 @@ def _multiplies_by(trace: Trace, node: Node, changing: set[Value]) -> bool:
 
 
 def reads_slices_of_x(trace: Trace, scan: Node) -> bool:
-    """Whether it scans a part of `x`, or looks one up by a counter, in whichever inner body."""
+    """Whether it scans a part of `x`, shifts one, or looks one up by a counter in any body."""
     program, (body,) = trace.program, scan.bodies
     inputs = _changing_inputs(program, scan)
     changing = program.downstream(inputs, stop=body.outputs)
@@ -73,7 +73,19 @@ def reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     given = (own for own in inputs if program.sources[own][0] in trace.from_x)
     buffers = {own for own in given if any(u.name in ops.UPDATES for u in program.users[own])}
     picked = {node.ins[0] for node in lookups} - (changing - buffers)
-    return not trace.from_x.isdisjoint([*scan.scan.operands(body.inputs)[2], *picked])
+    slices = *scan.scan.operands(body.inputs)[2], *picked, *_shifted(trace, scan)
+    return not trace.from_x.isdisjoint(slices)
+
+
+def _shifted(trace: Trace, scan: Node) -> Iterator[Value]:
+    """The carries whose entries each step only moves along, as in a queue of inputs."""
+    program, (body,) = trace.program, scan.bodies
+    carry, last = scan.scan.operands(body.inputs)[1], scan.scan.results(body.outputs)[0]
+    for old, new in zip(carry, last, strict=True):
+        behind = (program.upstream([new], stop=body.inputs) & trace.from_x) - {old}
+        names = {program.maker[value].name if value in program.maker else None for value in behind}
+        if names & ops.PICKS and names <= {HAND_ON, ops.PAD, *ops.REARRANGES}:
+            yield old
 
 
 def own_to_each_step(trace: Trace, scan: Node) -> set[Value]:

@@ -25,11 +25,13 @@ from jaxreg._depth.model.reasons import (
     CONSTANT,
     FOR_STATE,
     IN_KERNEL,
+    INTEGERS,
     LAST_UNADDED,
     NO_GRADIENT,
     NO_WORK,
     OTHER_WORK,
     SMALLER,
+    THROUGH_REF,
     UNWEIGHED,
     Reasons,
 )
@@ -127,6 +129,9 @@ class _Search:
     def graph(self, graph: Graph) -> list[Item]:
         items: list[Item] = []
         for node in graph.nodes:
+            if self._reasons.adds_work_to_ref(node):
+                self.passed_over.append((node, THROUGH_REF))
+                continue
             if not self.trace.is_main(node):
                 hidden = filter(self._reasons.has_residual_form, with_bodies([node]))
                 self.passed_over += ((own, FOR_STATE) for own in hidden)
@@ -155,7 +160,11 @@ class _Search:
         return None
 
     def _sum(self, graph: Graph, node: Node) -> Sum | None:
-        if not self.program.is_inexact(node.outs[0]) or node in self._gated_earlier:
+        if node in self._gated_earlier:
+            return None
+        if not self.program.is_inexact(node.outs[0]):
+            if self._reasons.adds_integer_work(graph, node):
+                self.passed_over.append((node, INTEGERS))
             return None
         additions: list[Node] = []
         if node.name == HAND_ON:

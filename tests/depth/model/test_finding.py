@@ -74,6 +74,9 @@ TIME = {
     "a rollout": lambda x: lax.fori_loop(
         0, 3, lambda i, path: path.at[:, i + 1].set((h := path[:, i]) + f(h)), x
     ),
+    "a queue": lambda x: lax.fori_loop(
+        0, 4, lambda _, c: (c[0] + f(c[0] + c[1][:, 0]), jnp.roll(c[1], -1, 1)), (x[:, 0], x)
+    )[0],
     "indexed": lambda x: lax.fori_loop(0, 4, lambda i, h: h + f(h + x[:, i]), x[:, 0]),
 }
 
@@ -461,6 +464,12 @@ def masked_shortcut_and_returned_branch(h, c):
     return h * (h[..., :1] > 0) + y, y
 
 
+def added_to_a_ref(h, c):
+    total = jax.new_ref(h)
+    jax.ref.addupdate(total, ..., f(h))
+    return total[...]
+
+
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
@@ -469,6 +478,10 @@ def masked_shortcut_and_returned_branch(h, c):
         (lambda h, c: h * (1 + f(h.mean(1)))[:, None], "written as h * (1 + f(h))"),
         (lambda h, c: h + jnp.tanh(h) * f(c), "does not read the shortcut"),
         (masked_shortcut_and_returned_branch, "neither side"),
+        (added_to_a_ref, "passes through a Ref"),
+        (lambda h, c: jnp.concatenate([h, f(h)], -1).reshape(4, 4, 2, 4).sum(2), "stacked"),
+        (lambda h, c: (q := h.astype(int)) + q @ W.astype(int), "adds integers"),
+        (lambda h, c: h[:, 1:] + f(h[:, 1:]), "a slice that is taken once for each side"),
     ],
 )
 def test_a_near_residual_is_listed_beside_real_ones(block, reason):
