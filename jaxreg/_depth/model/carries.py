@@ -1,13 +1,14 @@
 """Decides which layers of a scan hand on `(stream, branch)`, for the next step to add.
 
 Gating the branch as it is handed on equals gating that sum, if every use of it is such a sum. So
-the branch is followed into the next step, out of the scan, and into any later scan.
+the branch is followed into the next step, out of the scan, and into any later scan. On the way it
+may be scaled or go through dropout, since a factor before those equals a factor after them.
 """
 
 import collections
 
 from jaxreg._depth.model.graph import HAND_ON, Node, Value
-from jaxreg._depth.model.paths import root
+from jaxreg._depth.model.paths import is_plain_zero, root, unscaled
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -32,36 +33,43 @@ class Carries:
         return [other for other in siblings if other is not node] if node in siblings else []
 
     def partner(self, node: Node) -> tuple[Value, list[Node]] | None:
-        """The stream that this carry is later added to, and those additions."""
+        """The stream that this carry is later added to, and the nodes that scale and add it."""
         for other in self._others(node):
-            additions: list[Node] = []
-            if self._follow(other, node, additions, set()) and additions:
-                return other.ins[0], additions
+            uses: list[Node] = []
+            if self._follow(other, node, uses, set()) and any(own.name == ops.ADD for own in uses):
+                return other.ins[0], uses
         return None
 
-    def _follow(self, stream: Node, branch: Node, additions: list[Node], seen: set[Node]) -> bool:
+    def _follow(self, stream: Node, branch: Node, uses: list[Node], seen: set[Node]) -> bool:
         if branch in seen:
             return True
         seen.add(branch)
         streams, branches = (self.program.sinks[node.outs[0]] for node in (stream, branch))
         pairs = zip(streams, branches, strict=True)
-        return all(self._only_added(one, other, additions, seen) for one, other in pairs)
+        return all(self._only_added(one, other, uses, seen) for one, other in pairs)
 
-    def _only_added(
-        self, stream: Value, branch: Value, additions: list[Node], seen: set[Node]
-    ) -> bool:
+    def _only_added(self, stream: Value, branch: Value, uses: list[Node], seen: set[Node]) -> bool:
         trace = self.trace
         if branch in trace.graph.outputs:
             return False
         for user in self.program.users[branch]:  # The state must not read it gated either.
             if user.name == HAND_ON:
                 beside = [n for n in self._others(user) if root(trace, n.ins[0]) == stream]
-                is_added = bool(beside) and self._follow(beside[0], user, additions, seen)
-            elif user.outs and self.program.holder(user.outs[0]) == branch:
-                is_added = self._only_added(stream, user.outs[0], additions, seen)
+                is_added = bool(beside) and self._follow(beside[0], user, uses, seen)
+            elif self._scales(user, branch):
+                is_added = self._only_added(stream, user.outs[0], uses, seen)
+                uses.append(user)
             else:
                 is_added = user.name == ops.ADD and stream in (root(trace, v) for v in user.ins)
-                additions.append(user)
+                uses.append(user)
             if not is_added:
                 return False
         return True
+
+    def _scales(self, node: Node, value: Value) -> bool:
+        """Whether its first result holds each entry of the value, times some factor."""
+        if node.name == ops.DROPOUT:
+            return self.trace.from_x.intersection(node.ins) == {value}
+        cases = set(node.ins[1:]) - {value} if node.name == ops.SELECT else ()
+        has_no_offset = all(is_plain_zero(self.program, case) for case in cases)
+        return bool(node.outs) and unscaled(self.trace, node.outs[0]) == value and has_no_offset

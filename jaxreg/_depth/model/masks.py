@@ -23,18 +23,21 @@ from jaxreg._jax.marks import read_marks
 def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
     """For each sum whose branch the model drops by itself, the node that does so."""
     choices = Choices(trace, batch_axis)
-    masks: dict[Sum, Node] = {}
-    for graph, items in sums.items.items() if choices.values else ():
-        # A mask on a whole layer, as in LayerDrop, drops every branch in it.
-        layers = dict(_masked_layers(trace, graph, choices))
-        for item in items:
-            if isinstance(item, Sum):
-                mask = layers.get(item.node) or _mask_in_branch(trace, item, choices)
-            else:
-                mask = layers.get(item)
-            if mask:
-                masks |= dict.fromkeys(sums.within(item), mask)
-    return dict(_drawn_layers(trace, sums, choices)) | masks if choices.values else {}
+    if not choices.values:
+        return {}
+    masks = dict(_drawn_layers(trace, sums, choices))
+    # A mask on a whole layer, as in LayerDrop, drops every branch in it.
+    layers = dict(pair for graph in sums.items for pair in _masked_layers(trace, graph, choices))
+    for item in itertools.chain.from_iterable(sums.items.values()):
+        if isinstance(item, Sum):
+            later = (layers.get(own) or choices.mask_on_factor(own.outs[0]) for own in item.later)
+            mask = layers.get(item.node) or _mask_in_branch(trace, item, choices)
+            mask = mask or next(filter(None, later), None)
+        else:
+            mask = layers.get(item)
+        if mask:
+            masks |= dict.fromkeys(sums.within(item), mask)
+    return masks
 
 
 def _drawn_layers(trace: Trace, sums: Sums, choices: Choices) -> Iterator[tuple[Sum, Node]]:

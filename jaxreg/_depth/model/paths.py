@@ -16,12 +16,13 @@ from jaxreg._jax import jaxpr as ops
 
 def root(trace: Trace, value: Value) -> Value:
     """The earliest value that `value` holds, perhaps times a factor that does not depend on `x`."""
-    while (earlier := _unscaled(trace, value)) is not None:
+    while (earlier := unscaled(trace, value)) is not None:
         value = earlier
     return value
 
 
-def _unscaled(trace: Trace, value: Value) -> Value | None:
+def unscaled(trace: Trace, value: Value) -> Value | None:
+    """One step towards its `root`, if there is one."""
     program = trace.program
     if (holder := program.holder(value)) is not None:
         return holder
@@ -51,7 +52,7 @@ def sums_with(trace: Trace, value: Value, barred: Collection[Value]) -> set[Valu
             node = program.maker.get(sink)
             is_handed = node is None or (node.name == ops.SCAN and term not in node.ins)
             is_added = node is not None and node.name in (ops.ADD, ops.SUB)
-            if is_handed or is_added or _unscaled(trace, sink) == term:
+            if is_handed or is_added or unscaled(trace, sink) == term:
                 yield sink
 
     return walk([value], holders)
@@ -61,6 +62,13 @@ def is_times_zero(program: Program, node: Node) -> bool:
     """By a plain 0. A parameter does not count, whatever its value is now."""
     numbers = (v for v in node.ins if v in program.known and not program.is_array(v))
     return node.name == ops.MUL and any(not np.any(program.known[value]) for value in numbers)
+
+
+def is_plain_zero(program: Program, value: Value) -> bool:
+    """Whether it is filled with such a 0."""
+    number = source_of(program, value, ops.KEEPS_NUMBERS)
+    is_plain = number in program.known and not program.is_array(number)
+    return is_plain and not np.any(program.known[number])
 
 
 def source_of(

@@ -50,6 +50,7 @@ class Sum:
       alone: The nodes that nothing but this branch needs for the model's result.
       is_only_added: Whether the origin reaches the branch only by being added to other work. Then
         it may as well be a conditioning vector, which each layer of a plain network adds.
+      later: The nodes that scale and add a branch after it is handed on.
     """
 
     node: Node
@@ -60,6 +61,7 @@ class Sum:
     path: Sequence[Node]
     alone: frozenset[Node]
     is_only_added: bool
+    later: Sequence[Node] = ()
 
     @property
     def branch(self) -> Value:
@@ -154,7 +156,9 @@ class _Search:
             self.passed_over += ((addition, LAST_UNADDED) for addition in first_only)
         if node.name == ops.SCAN and node not in self.time:
             return node if items and node.scan.length else None
-        what = "a scan over time" if node in self.time else node.name.removesuffix("_call")
+        what = node.name.removesuffix("_call")
+        if node in self.time:
+            what = "a scan over time" if node.scan.carried else "a map over slices of x"
         for found in (found for item in items for found in Sums(self.items, ()).within(item)):
             self.passed_over.append((found.line, f"inside {what}, which is not opened"))
         return None
@@ -166,10 +170,12 @@ class _Search:
             if self._reasons.adds_integer_work(graph, node):
                 self.passed_over.append((node, INTEGERS))
             return None
+        later: list[Node] = []
         additions: list[Node] = []
         if node.name == HAND_ON:
-            partner, additions = self._carries.partner(node) or (None, [node])
-            line = additions[0]
+            partner, later = self._carries.partner(node) or (None, [])
+            additions = [own for own in later if own.name == ops.ADD]
+            line = additions[0] if additions else node
             readings = [] if partner is None else [(partner, 0)]
         elif node.name == ops.ADD:
             line, readings = node, [(node.ins[0], 1), (node.ins[1], 0)]
@@ -185,7 +191,7 @@ class _Search:
             if isinstance(verdict, Sum):
                 for addition in additions:
                     self._gated_earlier[addition].add(graph)
-                return verdict
+                return dataclasses.replace(verdict, later=later)
             reasons.append(verdict)
         if node.name != HAND_ON:
             reasons.append(self._reasons.unrelated(graph, node))

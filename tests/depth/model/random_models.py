@@ -356,7 +356,7 @@ def unpadded(h, s, f):
 
 def handed_on(h, s, f):
     """A fused add and norm: the branch is added by the next block, or after the stage."""
-    h = h + s.carry["last"]
+    h = h + 0.75 * s.carry["last"]
     s.carry["last"] = jnp.broadcast_to(f(norm(h)), h.shape)
     return h
 

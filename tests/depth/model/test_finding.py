@@ -240,12 +240,38 @@ def fused(h, y):
     return jnp.tanh(h + y)
 
 
-def dropout_before_the_next_step_adds(x):
-    def step(carry, w):
-        h = carry[0] + carry[1] * jax.random.bernoulli(KEY, 0.9, x.shape)
-        return (h, f(h, w)), None
+def touched_before_it_is_added(touch, x, g=None):
+    def step(carry, own):
+        h = carry[0] + touch(carry[1])
+        return (h, f(h, own[0]) if g is None else own[1] * f(h, own[0])), None
 
-    return sum(lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)[0])
+    h, last = lax.scan(step, (x, jnp.zeros_like(x)), (OTHERS, g))[0]
+    return h + touch(last)
+
+
+LINEAR = {
+    "a scale": lambda y: W[0] * y / 3,
+    "dropout": lambda y: jnp.where(jax.random.bernoulli(KEY, 0.6, y.shape), y / 0.6, 0),
+    "jaxreg's dropout": lambda y: jaxreg.dropout(KEY, y, rate=0.4, deterministic=False),
+}
+
+
+@pytest.mark.parametrize("mode", ["batch", "subset"])
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_branch_that_is_handed_on_may_be_scaled_before_it_is_added(name, mode):
+    model = functools.partial(touched_before_it_is_added, LINEAR[name])
+    gates = np.array([HALF, ~HALF, HALF] if mode == "subset" else [True, False, True])
+    losses = (
+        lambda x: (gated(model, x, gates=gates, mode=mode, rate=0.5) ** 2).sum(),
+        lambda x: (model(x, factors(gates, 0.5)) ** 2).sum(),
+    )
+    assert_close(*(jax.jit(jax.value_and_grad(loss))(X) for loss in losses))
+
+
+@pytest.mark.parametrize("touch", [jnp.tanh, lambda y: jnp.where(W > 0, y, 1), lambda y: y + W])
+def test_a_branch_that_is_handed_on_and_then_changed_in_another_way_is_listed(touch):
+    table = find_residuals(functools.partial(touched_before_it_is_added, touch), X)
+    assert not table and "before the step or the call" in str(table)
 
 
 fused.defjvps(lambda t, *_: t, lambda t, *_: t)
@@ -253,7 +279,6 @@ DISGUISED = [
     (lambda x: jnp.stack([x, f(x)]).sum(0), "stacked and then summed"),
     (lambda x: (jnp.stack([x, f(x)], -1) * W[0, :2]).mean(-1), "stacked and then summed"),
     (lambda x: fused(x, f(x)), "before the step or the call"),
-    (dropout_before_the_next_step_adds, "before the step or the call"),
     (lambda x: jax.pure_callback(np.add, jax.typeof(x), x, f(x)), "a kernel takes both"),
 ]
 

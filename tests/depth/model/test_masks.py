@@ -270,6 +270,22 @@ def test_a_mask_on_a_whole_layer_refuses_all_its_branches(blends):
     assert ["random mask" in found.problem for found in find_residuals(model, X)] == [True] * 2
 
 
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda h, y: h + drop_path(y),
+        lambda h, y: h + floored(y),
+        lambda h, y: jnp.where(random.bernoulli(KEY), h + y, h),
+    ],
+)
+def test_a_mask_that_the_next_step_puts_on_a_branch_is_refused(add):
+    def model(x):
+        step = lambda carry, w: ((h := add(*carry), f(h, w)), None)  # noqa: E731
+        return jnp.add(*lax.scan(step, (x, jnp.zeros_like(x)), jnp.stack([W, W.T]))[0])
+
+    assert ["random mask" in found.problem for found in find_residuals(model, X)] == [True] * 2
+
+
 def test_rates_of_zero_that_a_scan_slices_always_keep():
     def model(x, top):
         step = lambda x, own: (x + drop_path(f(x, own[0]), own[1]), None)  # noqa: E731
