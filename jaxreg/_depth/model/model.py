@@ -213,6 +213,7 @@ class Division:
         self.gates = [group for (found, _), group in pairs if found in self._runs]
         self._models: dict[int, Model | str] = {}
         self._smaller: dict[int, tuple[Division, Mapping[Value, Hashable]] | str] = {}
+        self._codes: dict[Unit, Code | str] = {}
         self._twins: dict[tuple[Unit, int], Twin | str] = {}
 
     def kept_steps(self, scan: Node, plan: Plan) -> KeptSteps | Obstacle:
@@ -287,12 +288,17 @@ class Division:
             self._twins[unit, rows] = self._twin(unit, rows)
         return self._twins[unit, rows]
 
+    def _code(self, unit: Unit) -> Code | str:
+        """Its code, or why no number of rows can have a twin. That needs no second trace."""
+        if unit not in self._codes:
+            unproved = set(self.proof.unproved(unit.nodes))
+            code = Code.of(self.trace, self.batch, self.plan, unit, unproved)
+            self._codes[unit] = whole_batch.handed_indices(code) or code
+        return self._codes[unit]
+
     def _twin(self, unit: Unit, rows: int) -> Twin | str:
-        code = Code.of(
-            self.trace, self.batch, self.plan, unit, set(self.proof.unproved(unit.nodes))
-        )
-        if handed := whole_batch.handed_indices(code):  # That needs no second trace.
-            return handed
+        if isinstance(code := self._code(unit), str):
+            return code
         if rows not in self._smaller:
             self._smaller[rows] = self._traced_on(rows)
         if isinstance(smaller := self._smaller[rows], str):
