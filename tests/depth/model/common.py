@@ -7,6 +7,8 @@ from jaxreg._depth.model.graph import Program
 from tests.helpers import KEY, normal
 
 X, W = normal(4, 4, 4), normal(4, 4) / 2  # Equal sizes, so that none can be told by its shape.
+OTHERS = normal(3, 4, 4) / 2
+DT = jnp.linspace(0.1, 0.4, 4)
 HALF = np.array([True, False, False, True])
 
 

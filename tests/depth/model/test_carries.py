@@ -1,0 +1,116 @@
+"""Layers that hand on a stream and its last branch, for the next step to add."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxreg
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import HALF, OTHERS, W, X, f, factors, gated
+from tests.helpers import KEY, assert_close
+
+
+def touched_before_it_is_added(touch, x, g=None):
+    def step(carry, own):
+        h = carry[0] + touch(carry[1])
+        return (h, f(h, own[0]) if g is None else own[1] * f(h, own[0])), None
+
+    h, last = lax.scan(step, (x, jnp.zeros_like(x)), (OTHERS, g))[0]
+    return h + touch(last)
+
+
+LINEAR = {
+    "a scale": lambda y: W[0] * y / 3,
+    "dropout": lambda y: jnp.where(jax.random.bernoulli(KEY, 0.6, y.shape), y / 0.6, 0),
+    "jaxreg's dropout": lambda y: jaxreg.dropout(KEY, y, rate=0.4, deterministic=False),
+}
+
+
+@pytest.mark.parametrize("mode", ["batch", "subset"])
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_branch_that_is_handed_on_may_be_scaled_before_it_is_added(name, mode):
+    model = functools.partial(touched_before_it_is_added, LINEAR[name])
+    gates = np.array([HALF, ~HALF, HALF] if mode == "subset" else [True, False, True])
+    losses = (
+        lambda x: (gated(model, x, gates=gates, mode=mode, rate=0.5) ** 2).sum(),
+        lambda x: (model(x, factors(gates, 0.5)) ** 2).sum(),
+    )
+    assert_close(*(jax.jit(jax.value_and_grad(loss))(X) for loss in losses))
+
+
+@pytest.mark.parametrize("touch", [jnp.tanh, lambda y: jnp.where(W > 0, y, 1), lambda y: y + W])
+def test_a_branch_that_is_handed_on_and_then_changed_in_another_way_is_listed(touch):
+    table = find_residuals(functools.partial(touched_before_it_is_added, touch), X)
+    assert not table and "before the step or the call" in str(table)
+
+
+def handing_on(stacked):
+    def model(x):
+        def step(carry, w):
+            h = carry[0] + carry[1]
+            branch = f(h, w)
+            return (h, branch), stacked(h, branch, carry[1])
+
+        (h, last), ys = lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)
+        return h + last, ys
+
+    return model
+
+
+def test_a_branch_that_is_added_twice_does_not_get_two_gates():
+    with pytest.raises(ValueError, match="added to the same shortcut twice"):
+        gated(handing_on(lambda h, branch, before: h + branch), X)
+
+
+@pytest.mark.parametrize("order", ["hay", "hya", "yah"])
+def test_a_branch_that_is_added_once_more_for_the_next_branch_is_refused(order):
+    def model(h):
+        a = f(h)
+        first, second, third = map({"h": h, "a": a, "y": f(h + a, OTHERS[0])}.get, order)
+        return first + second + third
+
+    with pytest.raises(ValueError, match="added to the same shortcut twice"):
+        gated(model, X)
+
+
+def test_a_branch_that_is_handed_on_and_also_read_is_listed():
+    table = find_residuals(handing_on(lambda h, branch, before: before), X)
+    assert not table and "computed before the step" in str(table)
+
+
+def test_a_branch_that_is_handed_on_has_no_gate_if_the_state_reads_it_there():
+    def model(x, state):
+        step = lambda carry, w: ((h := carry[0] + carry[1], f(h, w)), None)  # noqa: E731
+        h, last = lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)[0]
+        return h + last, last.mean()
+
+    assert not find_residuals(model, X, state=0.0)
+    table = find_residuals(lambda x: model(x, None)[0], X)
+    assert len(table) == 3 and "Passed over" not in str(table)
+
+
+def test_a_stacked_sum_keeps_the_digits_that_the_carry_loses():
+    def model(x):
+        def step(h, w):
+            total = h + f(h, w)
+            return total.astype(h.dtype), total
+
+        return lax.scan(step, x.astype(jnp.bfloat16), OTHERS)[1]
+
+    got = jax.jit(lambda x: gated(model, x, gates=[True] * 3, scaling="none"))(X)
+    assert_close(got[0], jax.jit(model)(X)[0])
+
+
+def test_a_fused_sum_whose_last_branch_is_not_added_is_listed():
+    def model(x):
+        def layer(carry, w):
+            return (h := carry[0] + carry[1], f(h, w)), None
+
+        return lax.scan(layer, (x, f(x)), OTHERS)[0]
+
+    table = find_residuals(model, X)
+    assert len(table) == 1 and "Add the last step's branch to its stream" in str(table)

@@ -1,0 +1,112 @@
+"""A vector that each layer adds is not taken for a shortcut."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import HALF, OTHERS, W, X, f, factors, gated, on
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_a_conditioning_vector_that_each_layer_adds_is_not_taken_for_a_shortcut(depth):
+    def model(x):
+        h, c = x
+        for w in OTHERS[:depth]:
+            h = jnp.tanh(h @ w + c)
+        return h
+
+    with pytest.raises(
+        ValueError, match=r"test_conditioning.py:\d+.* residual on c, or two layers"
+    ):
+        gated(model, (X, -X))
+    assert "In doubt" in str(find_residuals(model, (X, -X)))
+    assert_close(gated(lambda x: x[0] + f(x[0] + x[1]), (X, -X), gates=[False]), X)
+
+
+def test_a_condition_that_is_added_to_the_raw_input_is_in_doubt_too():
+    def model(x):
+        return functools.reduce(lambda h, w: f(h + x[1], w), OTHERS, x[0])
+
+    with pytest.raises(ValueError, match="residual on c, or two layers"):
+        gated(model, (X, -X))
+
+
+def test_a_condition_is_in_doubt_though_the_hidden_values_are_returned():
+    def model(x):
+        return list(itertools.accumulate(OTHERS, lambda h, w: jnp.tanh(h @ w + x[1]), initial=x[0]))
+
+    with pytest.raises(ValueError, match="residual on c, or two layers"):
+        gated(model, (X, -X))
+
+
+def test_a_position_that_each_layer_adds_is_no_shortcut():
+    def model(x):
+        return functools.reduce(lambda h, w: h + f(h + x[1], w) + x[1], OTHERS, x[0])
+
+    assert [found.share for found in find_residuals(model, (X, -X))] == [1 / 3] * 3
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_an_input_that_is_added_before_each_branch_is_part_of_the_shortcut(is_scanned):
+    def model(x, g=None):
+        if is_scanned and g is None:
+            return lax.scan(lambda h, w: (h + x + f(h, w), None), x, OTHERS)[0]
+        return functools.reduce(lambda h, i: h + x + on(g, i, f(h, OTHERS[i])), range(3), x)
+
+    gates = np.array([HALF, ~HALF, HALF])
+    got = jax.jit(lambda x: gated(model, x, gates=gates, rate=0.5, mode="subset"))(X)
+    assert_close(got, model(X, factors(gates, 0.5)))
+
+
+def twice(h, c, w):
+    return f(f(h + c, w) + c, -w)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda h, c: h + twice(h, c, W),
+        lambda h, c: lax.scan(lambda h, w: (h + twice(h, c, w), None), h, OTHERS)[0],
+        lambda h, c: lax.scan(lambda h, w: (twice(h, c, w), None), h, OTHERS)[0],
+        lambda h, c: (twice(h, c, W), h),
+        lambda h, c: c + f(h - c),
+        lambda h, c: lax.scan(lambda h, w: (f(h + c, w), None), h, OTHERS)[0] + c,
+        lambda h, c: lax.scan(lambda h, w: (f(h + c, w) + c, None), h, OTHERS)[0],
+        lambda h, c: (twice(h, c + f(c, OTHERS[2]), W), h),
+    ],
+    ids=[
+        "in a block",
+        "in scanned blocks",
+        "scanned",
+        "shared",
+        "subtracted",
+        "after a scan",
+        "in each step",
+        "from a block",
+    ],
+)
+def test_a_condition_that_is_added_to_a_shared_value_needs_a_choice_too(layers):
+    with pytest.raises(ValueError, match="conditioning vector"):
+        gated(lambda x: layers(f(x[0], OTHERS[0] / 2), f(x[1], OTHERS[1] / 2)), (X, X))
+
+
+@pytest.mark.parametrize("terms", [lambda h, c: h - c, lambda h, c: h + c + c * c])
+def test_a_shortcut_may_have_any_further_terms(terms):
+    def model(x, gate=1.0):
+        h, c = x
+        for w in OTHERS:
+            h = terms(h, c) + gate * f(h, w)
+        return h
+
+    assert_close(gated(model, (X, -X), gates=[False] * 3), model((X, -X), 0.0))
+
+
+def test_an_estimator_that_subtracts_its_input_is_no_shortcut():
+    assert not find_residuals(lambda z: z - lax.stop_gradient(z) + f(z), X)

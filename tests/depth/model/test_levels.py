@@ -1,0 +1,141 @@
+"""Of sums that enclose one another, one level is gated."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxreg.analysis import find_residuals
+from tests.depth.model.common import DT, HALF, OTHERS, W, X, f, factors, gated, on
+from tests.helpers import assert_close, normal
+
+
+def rotated(keys):
+    return keys * jnp.cos(DT) + (keys @ OTHERS[0]) * jnp.sin(DT)
+
+
+def adapted(keys):
+    return keys + keys @ OTHERS[0, :, :1] @ OTHERS[1, :1]
+
+
+@pytest.mark.parametrize("edit", [rotated, adapted, lambda keys: rotated(adapted(keys))])
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_returning_the_keys_gives_no_gate_to_a_sum_inside_them(edit, is_scanned):
+    def layer(h, w, g=None):
+        keys = edit(h @ w)
+        return h + on(g, 0, jax.nn.softmax(h @ w.T @ keys.mT) @ h @ w), keys
+
+    def model(x, g=None):
+        if is_scanned and g is None:
+            return lax.scan(layer, x, OTHERS)
+        caches = []
+        for i, w in enumerate(OTHERS):
+            x, keys = layer(x, w, None if g is None else g[i:])
+            caches.append(keys)
+        return x, jnp.stack(caches)
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and "computes and shares" in str(table)
+    gates = np.array([HALF, ~HALF, HALF])
+    got = jax.jit(lambda x: gated(model, x, gates=gates, rate=0.5, mode="subset"))(X)
+    assert_close(got, model(X, factors(gates, 0.5)))
+
+
+@pytest.mark.parametrize("after", [lambda a: a, jax.nn.standardize], ids=["pre-norm", "post-norm"])
+def test_a_second_stream_that_starts_from_the_first_keeps_its_gates(after):
+    def model(x):
+        side = x @ W
+        for w in OTHERS[:2]:
+            side = after(side + f(side, w))
+            x = x + f(f(x, w.T) * side, -w)
+        return x
+
+    assert len(find_residuals(model, X)) == 4
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_a_second_stream_that_the_first_adds_to_keeps_its_gates(is_scanned):
+    def layer(streams, w):
+        single, pair = streams
+        pair = pair + single @ w
+        pair = pair + f(pair, w)
+        return (single + f(f(single, w.T) * pair, -w), pair), None
+
+    def model(x):
+        if is_scanned:
+            return lax.scan(layer, (x, x * x), OTHERS)[0]
+        return functools.reduce(lambda streams, w: layer(streams, w)[0], OTHERS, (x, x * x))
+
+    assert len(find_residuals(model, X)) == 6
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_every_group_of_blocks_has_one_level(is_scanned):
+    def group(x, w):
+        h = x + f(x, w)
+        return x + 0.2 * (h + f(h, w.T))
+
+    def model(x):
+        if is_scanned:
+            return lax.scan(lambda x, w: (group(x, w), None), x, OTHERS)[0]
+        return functools.reduce(group, OTHERS, x)
+
+    assert [found.share for found in find_residuals(model, X)] == [1 / 6] * 6
+
+
+@pytest.mark.parametrize(("edit", "gates"), [(adapted, 1), (lambda c: c + f(f(f(c), -W), W.T), 2)])
+def test_a_sum_on_the_context_of_one_branch_has_a_gate_only_if_it_has_more_work(edit, gates):
+    model = lambda x: x[0] + jax.nn.softmax(x[0] @ edit(x[1]).mT) @ x[1]  # noqa: E731
+    assert len(find_residuals(model, (X, X))) == gates
+
+
+@pytest.mark.parametrize("depth", [3, 4])
+def test_a_second_stream_that_is_not_returned_costs_no_gate(depth):
+    def model(x):
+        single, pair = x
+        for w in normal(depth, 4, 4):
+            single = single + f(single, w) * pair
+            pair = pair + single @ w.T
+            pair = pair + f(f(pair, -w), w @ w)
+        return single
+
+    assert len(find_residuals(model, (X, X))) == 2 * depth - 1
+
+
+def state_space(u, w):
+    return jax.nn.gelu((u @ w).cumsum(1) @ w.T + W[0] * u)
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda u: state_space(u, W),
+        lambda u: state_space(f(state_space(u, W), OTHERS[1]), OTHERS[0]),
+        lambda u: (y := f(state_space(u, W), OTHERS[1])) + f(y, OTHERS[0]),
+    ],
+    ids=["alone", "in series", "with an adapter"],
+)
+def test_a_state_space_block_is_gated_and_not_its_feedthrough(branch):
+    assert_close(gated(lambda x: x + branch(jax.nn.standardize(x)), X, gates=[False]), X)
+
+
+@pytest.mark.parametrize(("scale", "alpha"), [(W[0], 1.0), (1.0, 1.4)])
+def test_a_block_on_a_scaled_stream_is_no_feedthrough(scale, alpha):
+    def model(x, gate=1.0):
+        h = f(x) * scale
+        return x + (alpha * h + gate * f(f(h, OTHERS[0]), OTHERS[1]))
+
+    assert_close(gated(model, X, gates=[False]), model(X, 0.0))
+
+
+def test_a_stack_of_blocks_with_scaled_shortcuts_keeps_its_gates_inside_a_long_skip():
+    def model(x):
+        h = f(x)
+        for w in OTHERS:
+            h = W[0] * h + f(h, w)
+        return x + h
+
+    assert len(find_residuals(model, X)) == 3
