@@ -6,6 +6,7 @@ may be scaled or go through dropout, since a factor before those equals a factor
 """
 
 import collections
+from collections.abc import Collection
 
 from jaxreg._depth.model.graph import HAND_ON, Node, Value
 from jaxreg._depth.model.paths import is_plain_zero, root, unscaled
@@ -16,8 +17,8 @@ from jaxreg._jax import jaxpr as ops
 class Carries:
     """The nodes that hand a value on to a scan's carry, each with those that stand beside it."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.program = trace, trace.program
+    def __init__(self, trace: Trace, time: Collection[Node]) -> None:
+        self.trace, self.program, self._time = trace, trace.program, time
         self._siblings: dict[object, list[Node]] = collections.defaultdict(list)
         for node in trace.program.maker.values():
             if node.name == HAND_ON and self._is_carry(node):
@@ -44,13 +45,16 @@ class Carries:
         if branch in seen:
             return True
         seen.add(branch)
+        if any(user in self._time for user in self.program.users[branch.outs[0]]):
+            return False  # No sum in a scan over time is gated, not even the first.
         streams, branches = (self.program.sinks[node.outs[0]] for node in (stream, branch))
         pairs = zip(streams, branches, strict=True)
         return all(self._only_added(one, other, uses, seen) for one, other in pairs)
 
     def _only_added(self, stream: Value, branch: Value, uses: list[Node], seen: set[Node]) -> bool:
         trace = self.trace
-        if branch in trace.graph.outputs:
+        is_ignored = branch not in self.program.maker and not self.program.users[branch]
+        if is_ignored or branch in trace.graph.outputs:
             return False
         for user in self.program.users[branch]:  # The state must not read it gated either.
             if user.name == HAND_ON:

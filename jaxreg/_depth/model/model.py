@@ -253,15 +253,10 @@ class Division:
 
     def has_rows(self, unit: Unit) -> bool:
         """Whether the rows of its sums are provably the examples."""
-        if self.model.batch is None:
-            return False
-        for found in unit.sums:
-            layout, total = self.batch.layouts([found.shortcut, found.total])
-            shapes = map(self.trace.program.shape, (found.shortcut, found.total))
-            is_alike = len(set(shapes)) == 1 and found.is_handed_on
-            if layout is None or not (total or is_alike):
-                return False
-        return True
+        return self.model.batch is not None and all(
+            self.batch.layout(found.shortcut) and retracing.total_layout(self.batch, found)
+            for found in unit.sums
+        )
 
     def stray_state(self, unit: Unit) -> Node | None:
         """Where it makes state in which the entries of a dropped example could not be told."""

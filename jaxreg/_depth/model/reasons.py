@@ -14,7 +14,7 @@ from jaxreg._depth.model.paths import between, needed_alone, root, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-_UNRELATED = (
+UNRELATED = (
     "neither side is computed from the other, as with a projected shortcut, a loop of experts, or "
     "a slice that is taken once for each side"
 )
@@ -87,6 +87,11 @@ class Reasons:
         alone = (own for side in (0, 1) for own in needed_alone(self.trace, graph, node, side))
         return any(map(self.program.does_work, alone))
 
+    def hands_on_work(self, graph: Graph, node: Node) -> bool:
+        """Whether nothing but this carry needs some real work on `x`."""
+        alone = filter(self.trace.reads_x, needed_alone(self.trace, graph, node, 0))
+        return any(map(self.program.does_work, alone))
+
     def has_own_work(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> bool:
         """Whether that operand alone needs some real work on the path."""
         alone = needed_alone(self.trace, graph, node, position) if path else ()
@@ -126,11 +131,11 @@ class Reasons:
                     is_backwards = node.name == ops.SUB and between(
                         self.trace, root(self.trace, node.ins[1]), node.ins[0]
                     )
-                    return _BACKWARDS if is_backwards else _UNRELATED
+                    return _BACKWARDS if is_backwards else UNRELATED
         if any(self._has_work(graph, node, side) for side in sides):
             return _FROM_OUTSIDE
         is_stream = node.name == ops.ADD and self.program.shape(node.outs[0])
-        return _UNRELATED if is_stream and self._differ_by_work(*node.ins) else None
+        return UNRELATED if is_stream and self._differ_by_work(*node.ins) else None
 
     def _differ_by_work(self, one: Value, other: Value) -> bool:
         """Whether real work leads to only one of the two, whatever else may need that work."""

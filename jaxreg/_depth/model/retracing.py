@@ -22,7 +22,9 @@ import numpy as np
 from jaxreg._depth.model.batch import Batch, Layout
 from jaxreg._depth.model.graph import Graph, Node, Value, walk, with_bodies
 from jaxreg._depth.model.owners import Plan, Unit
+from jaxreg._depth.model.sums import Sum
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +179,14 @@ def input_layout(trace: Trace, batch: Batch, value: Value) -> Layout | None:
 
 
 def layouts_of(batch: Batch, unit: Unit) -> list[Layout | None]:
-    """Of the unit's results. A branch that is handed on is laid out as the stream beside it."""
-    last = unit.sums[-1]
-    stream = batch.layout(last.shortcut if last.is_handed_on else last.total)
-    return [stream, *map(batch.by_example, unit.writes)]
+    """Of the unit's results."""
+    return [total_layout(batch, unit.sums[-1]), *map(batch.by_example, unit.writes)]
+
+
+def total_layout(batch: Batch, found: Sum) -> Layout | None:
+    """A mixing branch that is handed on has that of its later sums, if it reaches them unmoved."""
+    own = batch.layout(found.total)
+    if own or any(node.name in ops.MOVES for node in found.later):
+        return own
+    added = {batch.layout(node.outs[0]) for node in found.later if node.name == ops.ADD}
+    return added.pop() if len(added) == 1 else None

@@ -32,6 +32,7 @@ from jaxreg._depth.model.reasons import (
     OTHER_WORK,
     SMALLER,
     THROUGH_REF,
+    UNRELATED,
     UNWEIGHED,
     Reasons,
 )
@@ -125,7 +126,7 @@ class _Search:
         # Additions whose branch has its gate as it is handed on, with the graphs that do that.
         self._gated_earlier: dict[Node, set[Graph]] = collections.defaultdict(set)
         self._layers: dict[Node, Item] = {}
-        self._carries = Carries(trace)
+        self._carries = Carries(trace, time)
         self._reasons = Reasons(trace, self._carries)
 
     def graph(self, graph: Graph) -> list[Item]:
@@ -195,6 +196,8 @@ class _Search:
             reasons.append(verdict)
         if node.name != HAND_ON:
             reasons.append(self._reasons.unrelated(graph, node))
+        elif partner in self.trace.from_x and (line, UNRELATED) not in self.passed_over:
+            reasons.append(UNRELATED if self._reasons.hands_on_work(graph, node) else None)
         if reason := next(filter(None, reasons), None):
             self.passed_over.append((line, reason))
         return None

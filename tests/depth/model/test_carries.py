@@ -1,6 +1,7 @@
 """Layers that hand on a stream and its last branch, for the next step to add."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -114,3 +115,64 @@ def test_a_fused_sum_whose_last_branch_is_not_added_is_listed():
 
     table = find_residuals(model, X)
     assert len(table) == 1 and "Add the last step's branch to its stream" in str(table)
+
+
+def carried_as(there, back, branch, x, g=None):
+    def step(carry, own):
+        h = carry[0] + back(carry[1])
+        y = branch(h, own[0])
+        return (h, there(y if g is None else own[1] * y)), None
+
+    h, last = lax.scan(step, (x, there(jnp.zeros_like(x))), (OTHERS, g))[0]
+    return h + back(last)
+
+
+LAYOUTS = {
+    "flat": (lambda y: y.reshape(-1, 4), lambda y: y.reshape(-1, 4, 4)),
+    "time first": (lambda y: y.swapaxes(0, 1),) * 2,
+}
+
+
+@pytest.mark.parametrize("mode", ["row", "subset"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_branch_that_is_handed_on_has_its_gates_on_its_own_rows(name, mode):
+    model, gates = functools.partial(carried_as, *LAYOUTS[name], f), np.array([HALF, ~HALF, HALF])
+    got = jax.jit(lambda x: gated(model, x, gates=gates, mode=mode, rate=0.5))(X)
+    assert_close(got, model(X, factors(gates, 0.5)))
+
+
+def test_a_branch_whose_rows_are_lost_borrows_them_only_if_it_is_added_unmoved():
+    reversing = lambda h, w: f(h[::-1], w)[::-1]  # noqa: E731
+    ways = (jnp.asarray, jnp.asarray), LAYOUTS["time first"]
+    tables = (find_residuals(functools.partial(carried_as, *way, reversing), X) for way in ways)
+    assert [table[0].rows for table in tables] == ["mixed", "unknown"]
+
+
+def test_a_sum_in_the_next_step_is_listed_if_its_shortcut_is_projected():
+    def model(x):
+        def step(carry, w):
+            h = carry[0] + carry[1]
+            return (h @ W, f(h, w)), None
+
+        return lax.scan(step, (x, jnp.zeros_like(x)), OTHERS)[0][0]
+
+    table = find_residuals(model, X)
+    assert not table and re.search(r"1 at .*step\): neither side", str(table))
+
+
+def test_a_branch_that_the_next_step_ignores_is_listed():
+    def model(x):
+        step = lambda carry, w: ((h := f(carry[0], w), f(h, -w)), None)  # noqa: E731
+        return jnp.add(*lax.scan(step, (x, x), OTHERS)[0])
+
+    table = find_residuals(model, X)
+    assert not table and "Passed over" in str(table)
+
+
+def test_a_branch_that_is_handed_to_a_scan_over_time_has_no_gate():
+    def model(x):
+        step = lambda carry, u: ((h := carry[0] + carry[1], f(h + u)), None)  # noqa: E731
+        return jnp.add(*lax.scan(step, (x[:, 0], f(x[:, 0])), x.swapaxes(0, 1))[0])
+
+    table = find_residuals(model, X)
+    assert not table and "inside a scan over time" in str(table)
