@@ -179,7 +179,7 @@ class Merged(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"The {self.leaf} merges the branches of several gates, and moves only if "
+            f"The {self.leaf} merges the branches of several gates. What is merged moves only if "
             "all of them are kept."
         )
 

@@ -222,13 +222,11 @@ class Splitter:
             return None
         brings = list(node.ins)
         brings.remove(base)
-        handed = self.program.made_by(base, HAND_ON)
-        if handed and base in self._versions and handed.ins[0] not in main:
-            base = handed.ins[0]
-        # The base has gates of its own, so what is computed from it owes them nothing.
-        fresh = ingredients(self.trace, brings, stop=[base]) - {base}
+        # Those have gates of their own, so what is computed from them owes the gates nothing.
+        earlier = self._versions.up_to(base)
+        fresh = ingredients(self.trace, brings, stop=earlier) - earlier
         sums = NO_SUMS.union(*(self.sources.get(own, NO_SUMS) for own in fresh))
-        return Piece(whole.graph, value, base, sums, brings)
+        return Piece(whole.graph, value, self._versions.unwrapped(base), sums, brings)
 
     def _step_in_branch(self, graph: Graph, handed: Node) -> Piece | None:
         """Updates that a branch reads itself, as it does a cache. They go back to before it."""

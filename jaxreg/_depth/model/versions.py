@@ -7,7 +7,7 @@ others read it: they then read the state as the kept layers have left it.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from jaxreg._depth.model.graph import Graph, Node, Program, Value, walk
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, walk
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -31,6 +31,29 @@ class Versions:
         operands = node.ins if node.name == ops.ADD else node.ins[: node.name in ops.UPDATES]
         alike = (v for v in operands if self.program.shape(v) == self.program.shape(node.outs[0]))
         return next((value for value in alike if value in self), None)
+
+    def unwrapped(self, value: Value) -> Value:
+        """The version of which it is only a copy, or itself."""
+        while (earlier := self._copied(value)) is not None:
+            value = earlier
+        return value
+
+    def _copied(self, value: Value) -> Value | None:
+        """JAX converts a weakly typed array to its own dtype, before and after each update."""
+        node, types = self.program.made_by(value, HAND_ON, ops.CONVERT), self.program.types
+        if node is None or value not in self or node.ins[0] in self.trace.main:
+            return None
+        return node.ins[0] if types[node.ins[0]].dtype == types[value].dtype else None
+
+    def up_to(self, version: Value) -> set[Value]:
+        """It, and the versions that it was made from by additions, updates and copies."""
+
+        def before(value: Value) -> list[Value]:
+            node = self.program.maker.get(value)
+            earlier = {self._copied(value), self.base_of(node) if node else None}
+            return [own for own in earlier if own is not None and own not in self.trace.main]
+
+        return walk([version], before)
 
     def may_replace(self, value: Value) -> bool:
         """Whether a gate may put an old value in its place."""

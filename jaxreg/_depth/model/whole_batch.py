@@ -140,7 +140,7 @@ def _handed_total(code: Code, twin: Twin) -> bool:
     gated = code.plan.leaves.pieces.gated
     state = {*gated, *(piece.old for piece in gated.values())}
     for other, (value, layout) in twin.inputs.items():
-        if value in state:
+        if not state.isdisjoint([value, source_of(code.trace.program, value, ops.CASTS)]):
             continue
         behind, other_behind = _behind(code, value), _behind(twin.code, other)
         if _mixes(code, behind) or (layout is None and value in code.trace.from_x):

@@ -32,6 +32,15 @@ IN_TURN = {
     "entries": (EACH, lambda leaf, tap, i: leaf.at[i].set(tap)),
     "added entries": (EACH, lambda leaf, tap, i: leaf.at[i].add(tap)),
     "means in place": (EACH, lambda leaf, tap, i: leaf.at[i].set(0.75 * leaf[i] + 0.25 * tap)),
+    "two writes": (
+        EACH,
+        lambda leaf, tap, i: (
+            leaf.at[i, :, 0]
+            .set(leaf[i, :, 0] + tap[:, 0])
+            .at[i, :, 1]
+            .add(leaf[i, :, 0] * tap[:, 1])
+        ),
+    ),
 }
 
 
@@ -146,6 +155,8 @@ def check(seed):
     gates = rng.random((count // size, 4) if mode in ("row", "subset") else count // size) < 0.6
     kept = np.ones((COUNT, 4), bool)
     kept[chosen] = gates.reshape(len(gates), -1).repeat(size, axis=0)
+    if rng.random() < 0.3:  # JAX converts a weakly typed array before and after each update.
+        state = {name: jnp.full(leaf.shape, leaf.item(0)) for name, leaf in state.items()}
     print(model, mode, chosen, gates)  # Shown if it fails.
 
     options = {"mode": mode, "group": size, "where": lambda found: found.index in chosen}

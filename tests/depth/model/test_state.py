@@ -1,6 +1,7 @@
 """What a dropped branch leaves of the state, and what keeps running because others need it."""
 
 import functools
+import itertools
 
 import flax.linen as nn
 import jax
@@ -710,6 +711,32 @@ def test_a_memory_that_is_reset_by_x_still_stays_with_its_branch():
         return x[0] + y, 0.5 * (state * x[1]) + y
 
     assert_close(gated(model, (X, X > 0), state=X, gates=[False])[1], X)
+
+
+UPDATES = {
+    "mean and variance": lambda s, i, y: (
+        s.at[i, 0].set(0.9 * s[i, 0] + y.mean()).at[i, 1].set(0.9 * s[i, 1] + y.var())
+    ),
+    "from the last layer's entry": lambda s, i, y: s.at[i, 0].set(s[i - 1, 0] + y.mean()),
+}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, None], ids=["float32", "weak"])
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_may_read_the_leaf_as_it_was_before_the_last_write(name, dtype):
+    def model(h, state, kept=(True,) * 3):
+        for i in np.flatnonzero(kept):
+            y = f(h, WEIGHTS[i])
+            h, state = h + y, UPDATES[name](state, i, y)
+        return h, state
+
+    old = jnp.full((3, 2), 4.0, dtype)
+    run = jax.jit(lambda gates: gated(model, X, state=old, gates=gates, rate=0.0))
+    for gates in itertools.product([False, True], repeat=3):
+        assert_close(run(np.array(gates)), model(X, old, gates))
+    table = find_residuals(model, X, state=old)
+    assert "merges" not in str(table) and "100.0% of the work" in str(table)
+    assert {found.rows for found in table} == {"mixed"}
 
 
 def test_a_leaf_that_each_layer_updates_in_two_steps_is_merged():
