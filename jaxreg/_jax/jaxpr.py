@@ -75,6 +75,7 @@ UPDATES = SCATTERS | OVERWRITES
 # Each entry of the result is an entry of some operand.
 REARRANGES = KEEPS_NUMBERS | PICKS | JOINS | OVERWRITES
 POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
+CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.
 TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", "argmax", "argmin", MATMUL}
@@ -538,7 +539,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_all_gather, "all_gather", "all_gather_invariant"),
     **_each(_removing("axes"), "argmax", "argmin", *_REDUCTIONS),
     **_each(_removing("dimensions"), SQUEEZE, "reduce"),
-    **_each(_along("axis"), "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
+    **_each(_along("axis"), *CUMULATIVE),
     **_each(_along("axis"), "split", "top_k"),
     **_each(_along("dimension"), CONCATENATE, SORT, IOTA),
     **_each(_whole_axes, SLICE, "dynamic_slice", TILE),

@@ -209,8 +209,8 @@ class _Side:
     def _places(self, sized: set[Value]) -> Iterator[Value]:
         for node in self.nodes:
             yield from sized.intersection(_changing_inputs(node))
-            if node.name == ops.IOTA:
-                yield from sized.intersection(node.outs)
+            if node.name in (ops.IOTA, *ops.CUMULATIVE) and not sized.isdisjoint(node.outs):
+                yield from node.outs
             elif not (node.bodies or node in self.code.batch.wants or node.name in _MAKE_NO_PLACES):
                 made = self.from_rows.intersection(node.outs)
                 yield from (value for value in made if self.program.has_dtype(value, np.integer))

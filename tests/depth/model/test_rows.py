@@ -161,6 +161,9 @@ MASKED = {
     "one-hot edges": lambda h, w: jnp.einsum(
         "ab,bnd->and", jax.nn.one_hot(NEIGHBOURS[0][: len(h)], len(h)), f(h, w)
     ),
+    "a running count of the rows": lambda h, w: (
+        f(h - h.mean(0), w) * jnp.cumsum(jnp.ones(len(h)))[:, None, None]
+    ),
     "counted rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[jnp.arange(len(h)), :1],
     "the first rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[: len(h)],
     "counted rows of an activation": lambda h, w: (
