@@ -41,6 +41,10 @@ class Carries:
                 return other.ins[0], uses
         return None
 
+    def is_lost_at_the_end(self, node: Node) -> bool:
+        """Whether nothing reads what the last step hands on."""
+        return not all(self.program.sinks[own] for own in self.program.sinks[node.outs[0]])
+
     def _follow(self, stream: Node, branch: Node, uses: list[Node], seen: set[Node]) -> bool:
         if branch in seen:
             return True

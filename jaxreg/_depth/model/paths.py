@@ -82,9 +82,22 @@ def source_of(
 
 def needed_alone(trace: Trace, graph: Graph, node: Node, position: int) -> Iterator[Node]:
     """The nodes whose every way to the model's result is through that operand, the last first."""
-    program, inside = trace.program, {node}
     others = {value for i, value in enumerate(node.ins) if i != position}
-    waiting, seen = [-node.ins[position]], set()
+    return _needed_only_by(trace, graph, node, [node.ins[position]], others)
+
+
+def needed_only_for(trace: Trace, graph: Graph, value: Value) -> Iterator[Node]:
+    """The nodes that serve only to make the value, however many others read that."""
+    if node := trace.program.maker.get(value):
+        yield node
+        yield from _needed_only_by(trace, graph, node, node.ins, ())
+
+
+def _needed_only_by(
+    trace: Trace, graph: Graph, node: Node, operands: Sequence[Value], others: Collection[Value]
+) -> Iterator[Node]:
+    program, inside = trace.program, {node}
+    waiting, seen = sorted(-value for value in operands), set()
     while waiting:  # In falling order, so that every user of a value is settled before it.
         maker = program.maker.get(-heapq.heappop(waiting))
         if maker is None or maker in seen:

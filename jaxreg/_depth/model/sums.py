@@ -6,7 +6,7 @@ result, and a gradient can flow back along it.
 
 A value that is used again and again, such as an attention bias, also leads to much that it is later
 added to. It gets there only by way of the layers in between. So the path may not cross another
-residual, nor another addition of the origin, unless this branch alone needs that sum.
+residual, nor another addition of the origin, unless that sum serves only to make this branch.
 
 All of this is read from the graph's structure, and never from the value of an array.
 """
@@ -19,13 +19,21 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from jaxreg._depth.model.carries import Carries
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
-from jaxreg._depth.model.paths import between, needed_alone, onwards, root, source_of
+from jaxreg._depth.model.paths import (
+    between,
+    needed_alone,
+    needed_only_for,
+    onwards,
+    root,
+    source_of,
+)
 from jaxreg._depth.model.reasons import (
     ACROSS,
     CONSTANT,
     FOR_STATE,
     IN_KERNEL,
     INTEGERS,
+    LAST_LOST,
     LAST_UNADDED,
     NO_GRADIENT,
     NO_WORK,
@@ -125,6 +133,7 @@ class _Search:
         self.passed_over: list[tuple[Node, str]] = []
         # Additions whose branch has its gate as it is handed on, with the graphs that do that.
         self._gated_earlier: dict[Node, set[Graph]] = collections.defaultdict(set)
+        self._ungated_carries: dict[Graph, dict[Node, str]] = collections.defaultdict(dict)
         self._layers: dict[Node, Item] = {}
         self._carries = Carries(trace, time)
         self._reasons = Reasons(trace, self._carries)
@@ -143,6 +152,10 @@ class _Search:
             if item:
                 items.append(item)
                 self._layers[node] = item
+        # Each of two carries was tried as the branch. The one that is the stream gives no reason.
+        for addition, reason in self._ungated_carries[graph].items():
+            if graph not in self._gated_earlier.get(addition, ()):
+                self.passed_over.append((addition, reason))
         if items:
             self.items[graph] = items
         return items
@@ -152,8 +165,9 @@ class _Search:
         items = [item for body in node.bodies for item in self.graph(body)]
         if node.name == ops.SCAN and node.scan.length > 1:
             (body,) = node.bodies
+            inside = {own for inner in with_bodies([node]) for own in inner.bodies}
             additions = filter(self._gated_earlier.__contains__, body.nodes)
-            first_only = (own for own in additions if body not in self._gated_earlier[own])
+            first_only = (own for own in additions if inside.isdisjoint(self._gated_earlier[own]))
             self.passed_over += ((addition, LAST_UNADDED) for addition in first_only)
         if node.name == ops.SCAN and node not in self.time:
             return node if items and node.scan.length else None
@@ -171,35 +185,42 @@ class _Search:
             if self._reasons.adds_integer_work(graph, node):
                 self.passed_over.append((node, INTEGERS))
             return None
-        later: list[Node] = []
-        additions: list[Node] = []
         if node.name == HAND_ON:
-            partner, later = self._carries.partner(node) or (None, [])
-            additions = [own for own in later if own.name == ops.ADD]
-            line = additions[0] if additions else node
-            readings = [] if partner is None else [(partner, 0)]
-        elif node.name == ops.ADD:
-            line, readings = node, [(node.ins[0], 1), (node.ins[1], 0)]
+            return self._handed_on(graph, node)
+        if node.name == ops.ADD:
+            readings = [(node.ins[0], 1), (node.ins[1], 0)]
         elif node.name in (ops.SUB, ops.SCATTER_ADD, ops.SCATTER_SUB):
-            line, readings = node, [(node.ins[0], len(node.ins) - 1)]
+            readings = [(node.ins[0], len(node.ins) - 1)]
         else:
             if reason := self._disguised(graph, node):
                 self.passed_over.append((node, reason))
             return None
         reasons = []
         for shortcut, position in readings:
-            verdict = self._reading(graph, node, position, shortcut, line)
+            verdict = self._reading(graph, node, position, shortcut, node)
             if isinstance(verdict, Sum):
-                for addition in additions:
-                    self._gated_earlier[addition].add(graph)
-                return dataclasses.replace(verdict, later=later)
+                return verdict
             reasons.append(verdict)
-        if node.name != HAND_ON:
-            reasons.append(self._reasons.unrelated(graph, node))
-        elif partner in self.trace.from_x and (line, UNRELATED) not in self.passed_over:
-            reasons.append(UNRELATED if self._reasons.hands_on_work(graph, node) else None)
-        if reason := next(filter(None, reasons), None):
-            self.passed_over.append((line, reason))
+        if reason := next(filter(None, reasons), None) or self._reasons.unrelated(graph, node):
+            self.passed_over.append((node, reason))
+        return None
+
+    def _handed_on(self, graph: Graph, node: Node) -> Sum | None:
+        """The residual whose branch this carry is, if a later step adds it to another carry."""
+        if (partner := self._carries.partner(node)) is None:
+            return None
+        stream, later = partner
+        additions = [own for own in later if own.name == ops.ADD]
+        verdict = self._reading(graph, node, 0, stream, additions[0])
+        if isinstance(verdict, Sum):
+            for addition in additions:
+                self._gated_earlier[addition].add(graph)
+            if self._carries.is_lost_at_the_end(node):
+                self.passed_over.append((additions[0], LAST_LOST))
+            return dataclasses.replace(verdict, later=later)
+        has_work = stream in self.trace.from_x and self._reasons.hands_on_work(graph, node)
+        if verdict or has_work:
+            self._ungated_carries[graph].setdefault(additions[0], verdict or UNRELATED)
         return None
 
     def _reading(
@@ -225,7 +246,8 @@ class _Search:
                     reason = reason or self._reasons.workless(graph, node, position, path)
                 continue
             alone = frozenset(needed_alone(trace, graph, node, position))
-            direct = onwards(origin, [n for n in path if n in alone or not self._bars(n, origin)])
+            own = alone.union(self._if_not_shared(graph, branch))
+            direct = onwards(origin, [n for n in path if n in own or not self._bars(n, origin)])
             if passes_gradient(self.program, origin, direct, branch):
                 read = onwards(
                     origin, [n for n in direct if not self._conditions(graph, n, origin)]
@@ -237,6 +259,11 @@ class _Search:
                     ACROSS if passes_gradient(self.program, origin, path, branch) else NO_GRADIENT
                 )
         return reason
+
+    def _if_not_shared(self, graph: Graph, branch: Value) -> Collection[Node]:
+        """What a branch would need alone if nothing else read its result, unless it is a stream."""
+        nodes = set(needed_only_for(self.trace, graph, root(self.trace, branch)))
+        return nodes if nodes.isdisjoint(self._layers) else ()
 
     def _origins(self, shortcut: Value) -> Iterator[Value]:
         """What the shortcut holds, and then `h` if it is the first part of `h + f(h) + g(h)`."""

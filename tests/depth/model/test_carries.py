@@ -12,7 +12,7 @@ from jax import lax
 import jaxreg
 from jaxreg.analysis import find_residuals
 from tests.depth.model.common import HALF, OTHERS, W, X, f, factors, gated
-from tests.helpers import KEY, assert_close
+from tests.helpers import KEY, assert_close, normal
 
 
 def touched_before_it_is_added(touch, x, g=None):
@@ -172,7 +172,29 @@ def test_a_branch_that_the_next_step_ignores_is_listed():
 def test_a_branch_that_is_handed_to_a_scan_over_time_has_no_gate():
     def model(x):
         step = lambda carry, u: ((h := carry[0] + carry[1], f(h + u)), None)  # noqa: E731
-        return jnp.add(*lax.scan(step, (x[:, 0], f(x[:, 0])), x.swapaxes(0, 1))[0])
+        return jnp.add(*lax.scan(step, (first := x[:, 0], f(first)), x.swapaxes(0, 1))[0])
 
     table = find_residuals(model, X)
     assert not table and "inside a scan over time" in str(table)
+
+
+def fused_step(carry, w):
+    return (h := carry[0] + carry[1], f(h, w)), None
+
+
+def parallel_step(carry, w):
+    return ((h := carry[0] + carry[1]) + f(h, w), f(h, w.T)), None
+
+
+@pytest.mark.parametrize(("step", "gates"), [(fused_step, 4), (parallel_step, 8)])
+def test_a_sum_that_has_its_gate_earlier_is_not_listed(step, gates):
+    def stage(h, weights):
+        return jnp.add(*lax.scan(step, (h, jnp.zeros_like(h)), weights)[0]), None
+
+    table = find_residuals(lambda x: lax.scan(stage, x, normal(2, 2, 4, 4))[0], X)
+    assert len(table) == gates and "Passed over" not in str(table)
+
+
+def test_the_table_says_if_the_last_branch_is_thrown_away():
+    table = find_residuals(lambda x: lax.scan(fused_step, (x, jnp.zeros_like(x)), OTHERS)[0][0], X)
+    assert len(table) == 3 and "that step's gate changes nothing" in str(table)

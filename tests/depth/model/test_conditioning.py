@@ -110,3 +110,18 @@ def test_a_shortcut_may_have_any_further_terms(terms):
 
 def test_an_estimator_that_subtracts_its_input_is_no_shortcut():
     assert not find_residuals(lambda z: z - lax.stop_gradient(z) + f(z), X)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_a_branch_that_adds_a_memory_keeps_its_gate_though_the_memory_reads_it(is_scanned):
+    def step(carry, own):
+        (h, memory), (i, w) = carry, own
+        y = f(h + memory[i], w)
+        return (h + y, memory.at[i].set(y.mean(0))), None
+
+    def model(x):
+        if is_scanned:
+            return lax.scan(step, (x, X), (jnp.arange(3), OTHERS))[0][0]
+        return functools.reduce(lambda c, own: step(c, own)[0], enumerate(OTHERS), (x, X))[0]
+
+    assert_close(gated(model, X, gates=[False] * 3), X)
