@@ -376,6 +376,12 @@ def summed_axes(name: str, params: Params) -> list[tuple[int, ...]]:
     return [(axis,) for axis in params["axes"]] if name == REDUCE_SUM else []
 
 
+def fills_with_number(params: Params) -> bool:
+    """Whether a gather gives neither 0 nor NaN for an index that is out of bounds."""
+    fill = params["fill_value"]
+    return fill is not None and abs(fill) > 0
+
+
 def axes_looked_up(params: Params) -> Sequence[int]:
     """The axis of a gather's operand that each column of its indices picks along."""
     return params["dimension_numbers"].start_index_map

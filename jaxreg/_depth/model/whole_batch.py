@@ -8,6 +8,7 @@ must show all of this:
 - Each example has the same shape on both batches. A one-hot of such an index has not, nor has a
   reshape with a fixed batch size.
 - No array from outside is read by the place of a row, which `places` checks.
+- Its scan hands it nothing that is made from row numbers.
 - Nothing that it is handed holds a total over the batch, such as a count of tokens.
 """
 
@@ -19,9 +20,9 @@ import numpy as np
 from jaxreg._depth.model.fingerprints import fingerprints
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value, with_bodies
 from jaxreg._depth.model.owners import Plan
-from jaxreg._depth.model.paths import source_of
+from jaxreg._depth.model.paths import ends_along, source_of
 from jaxreg._depth.model.places import read_by_place
-from jaxreg._depth.model.retracing import Code, Twin
+from jaxreg._depth.model.retracing import Code, Twin, input_layout
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -42,6 +43,11 @@ def dependence(code: Code, twin: Twin) -> str:
                 f"it mixes the examples, and may treat a row by its place in the batch, at "
                 f"{node.source}. If that reads an array from outside, put the array in x"
             )
+    if _handed_places(code, twin):
+        return (
+            "it mixes the examples, and is handed a value from outside its scan that differs by "
+            "a row's place in the batch"
+        )
     if _handed_total(code, twin):
         return "it mixes the examples, and is handed a total over the whole batch from outside"
     return ""
@@ -129,6 +135,21 @@ def _changes_shape(code: Code, other: Code) -> Node | None:
     if any(node.name == ops.RESHAPE and node in batch.mixing for node in nodes):
         return None
     return next((n for n in other_nodes if n.name == ops.RESHAPE and n in other.batch.mixing), None)
+
+
+def _handed_places(code: Code, twin: Twin) -> bool:
+    """Whether the twin gathers rows that differ, though not by the examples or by a draw.
+
+    Outside a scan, the twin makes such a value anew, and `places` judges it.
+    """
+    trace, batch = code.trace, code.batch
+    given = (value for value in trace.graph.inputs if input_layout(trace, batch, value))
+    by_example = trace.program.downstream(given) | trace.from_draws
+    return any(
+        ends_along(trace.program, value, layout.axis, batch.rows, layout.run)
+        for value, layout in twin.inputs.values()
+        if layout and value not in by_example
+    )
 
 
 def _handed_total(code: Code, twin: Twin) -> bool:

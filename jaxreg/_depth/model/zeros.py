@@ -43,5 +43,7 @@ def _is_zero(program: Program, value: Value, zeros: set[Value]) -> bool:
         limits = [range_of(program, own) for own in others]
         is_inside = (high <= 0 if node.name == ops.MAX else low >= 0 for low, high in limits)
         return not zeros.isdisjoint(node.ins) and all(is_inside)
+    if node.name == ops.GATHER and ops.fills_with_number(node.params):
+        return False
     numbers = list(filter(program.is_inexact, node.ins))
     return node.name in ops.KEEP_ZERO and bool(numbers) and zeros.issuperset(numbers)

@@ -455,6 +455,7 @@ def test_a_branch_that_mixes_may_look_up_its_tokens_and_positions():
         (lambda y, g: g.at[:, 0].add(y[:, 0]), "mixed"),
         (lambda y, g: jnp.where(g > 0, 1.0, -1.0), "mixed"),
         (lambda y, g: jnp.exp(g), "mixed"),
+        (lambda y, g: jnp.take(g, jnp.array([0, 1, 2, 9]), axis=1, fill_value=1.0), "mixed"),
         (lambda y, g: jnp.maximum(abs(g), 0.1), "mixed"),
         (lambda y, g: lax.scan(lambda c, _: (c * y + g, None), g, length=2)[0], "apart"),
         (lambda y, g: lax.scan(lambda c, _: (c * g + y, None), g, length=2)[0], "mixed"),
@@ -677,3 +678,19 @@ def test_a_branch_that_the_table_calls_masked_is_masked():
 
     assert find_residuals(model, X)[0].rows == "masked"
     assert_close(subset(model, X), X + factors(HALF, 0.5) * branch(X))
+
+
+@pytest.mark.parametrize(
+    ("weights", "rows"),
+    [
+        (lambda count: 1.0 * (jnp.arange(count) % 2 == 0), "masked"),
+        (lambda count: jnp.concatenate([jnp.ones(count // 2), jnp.zeros(count // 2)]), "masked"),
+        (lambda count: jnp.ones(count), "mixed"),
+    ],
+)
+def test_a_branch_that_mixes_is_masked_if_its_scan_hands_it_row_numbers(weights, rows):
+    def model(x):
+        own = weights(len(x))[:, None, None]
+        return lax.scan(lambda h, w: (h + f(h - (own * h).mean(0), w), None), x, W[None])[0]
+
+    assert find_residuals(model, X)[0].rows == rows
