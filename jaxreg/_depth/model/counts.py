@@ -26,16 +26,43 @@ class Service:
     staying: Collection[Value]
     pieces: Pieces
 
-    def only_serves(self, leaf: Leaf) -> bool:
-        """The result may read it by way of a running mean, but of no mere record."""
-        if leaf.new in self.staying or leaf.old is None:
-            return False
-        reached = self._reached([leaf.old])
-        if not reached.isdisjoint(self.trace.draws):
-            return False  # A random stream always moves on.
-        others = self.trace.main.intersection(self.trace.graph.outputs)
-        others |= {own.new for own in self.trace.leaves if own is not leaf}.difference(self.staying)
-        return not reached.isdisjoint(self.staying) and reached.isdisjoint(others)
+    def serving(self) -> list[Leaf]:
+        """The leaves that only serve, perhaps by way of others that serve no more than they do.
+
+        The result may read one by way of a running mean, but of no mere record.
+        """
+        trace, reach = self.trace, self._reach
+        results = trace.main.intersection(trace.graph.outputs)
+        serving = [leaf for leaf in reach if reach[leaf].isdisjoint(results)]
+
+        def serves_too(other: Leaf, leaf: Leaf) -> bool:
+            return other in serving and reach[other].intersection(self.staying) <= reach[leaf]
+
+        def has_other_use(leaf: Leaf) -> bool:
+            others = (own for own in trace.leaves if own.new in reach[leaf])
+            return not all(own.new in self.staying or serves_too(own, leaf) for own in others)
+
+        while moving := list(filter(has_other_use, serving)):
+            serving = [leaf for leaf in serving if leaf not in moving]
+        return serving
+
+    def parting(self, serving: Collection[Leaf]) -> set[Value]:
+        """The other leaves that a running mean is computed from. They move on, and it may stay."""
+        others = (leaf for leaf in self._reach if leaf not in serving)
+        return {leaf.new for leaf in others if not self._running.isdisjoint(self._reach[leaf])}
+
+    @functools.cached_property
+    def _reach(self) -> Mapping[Leaf, set[Value]]:
+        """Of each leaf that leads to a staying one. A random stream always moves on."""
+        others = (
+            leaf for leaf in self.trace.leaves if self.staying and leaf.new not in self.staying
+        )
+        reach = {leaf: self._reached([leaf.old]) for leaf in others if leaf.old is not None}
+        return {
+            leaf: own
+            for leaf, own in reach.items()
+            if own.isdisjoint(self.trace.draws) and not own.isdisjoint(self.staying)
+        }
 
     def split(self, leaf: Leaf, like: Splitter, gate_of: Mapping[Sum, Hashable]) -> Pieces:
         """The pieces of a leaf that only serves. Those that serve several gates get none."""

@@ -58,7 +58,8 @@ def follow_leaves(
         leaves.leaf_of.update(dict.fromkeys([*own.gated, *own.ungated], leaf))
 
     service = Service(trace, sums, {leaf.new for leaf in staying}, leaves.pieces)
-    serving = [leaf for leaf in trace.leaves if staying and service.only_serves(leaf)]
+    serving = service.serving()
+    leaves.pieces.shared.update(service.parting(serving))
     for leaf in serving:
         _check_shape(trace, leaf)
     for own in [service.split(leaf, splitter, gate_of) for leaf in serving]:

@@ -862,3 +862,25 @@ def test_a_float8_cache_and_a_rounded_stream_need_no_promotion():
     old = jnp.ones((2, *X.shape), jnp.float8_e4m3fn)
     _, new = jax.jit(lambda old: gated(model, X, state=old, gates=[True, False]))(old)
     assert (new[0] == f(X).astype(old.dtype)).all() and (new[1] == old[1]).all()
+
+
+def test_a_count_stays_that_serves_a_mean_by_way_of_another_leaf():
+    def model(h, state):
+        y, count = f(h), state["count"] + 1
+        decay = count / (count + 1)
+        weight, mean = decay * state["weight"] + 1 - decay, decay * state["mean"] + y.mean()
+        return h + y, {"count": count, "weight": weight, "mean": mean, "debiased": mean / weight}
+
+    old = {"count": 1.0, "weight": 0.5, "mean": 1.0, "debiased": 2.0}
+    assert gated(model, X, state=old, gates=[False])[1] == old
+    assert_close(gated(model, X, state=old, gates=[True])[1], model(X, old)[1])
+
+
+def test_the_table_says_if_a_count_moves_on_without_its_mean():
+    def model(h, state):
+        y, count = f(h), state["count"] + 1
+        return h + y / count, {"count": count, "total": state["total"] + y.mean() / count}
+
+    old = {"count": 1.0, "total": 0.0}
+    assert gated(model, X, state=old, gates=[False])[1] == {"count": 2.0, "total": 0.0}
+    assert "['count'] holds a value that others need" in str(find_residuals(model, X, state=old))
