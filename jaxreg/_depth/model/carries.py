@@ -34,16 +34,15 @@ class Carries:
         return [other for other in siblings if other is not node] if node in siblings else []
 
     def partner(self, node: Node) -> tuple[Value, list[Node]] | None:
-        """The stream that this carry is later added to, and the nodes that scale and add it."""
+        """The stream that this carry is later added to, and the nodes that scale and add it.
+
+        Among those is a scan whose last step hands it on to nothing.
+        """
         for other in self._others(node):
             uses: list[Node] = []
             if self._follow(other, node, uses, set()) and any(own.name == ops.ADD for own in uses):
                 return other.ins[0], uses
         return None
-
-    def is_lost_at_the_end(self, node: Node) -> bool:
-        """Whether nothing reads what the last step hands on."""
-        return not all(self.program.sinks[own] for own in self.program.sinks[node.outs[0]])
 
     def _follow(self, stream: Node, branch: Node, uses: list[Node], seen: set[Node]) -> bool:
         if branch in seen:
@@ -57,9 +56,11 @@ class Carries:
 
     def _only_added(self, stream: Value, branch: Value, uses: list[Node], seen: set[Node]) -> bool:
         trace = self.trace
-        is_ignored = branch not in self.program.maker and not self.program.users[branch]
-        if is_ignored or branch in trace.graph.outputs:
+        maker, is_read = self.program.maker.get(branch), bool(self.program.users[branch])
+        if branch in trace.graph.outputs or not (maker or is_read):
             return False
+        if maker and not is_read:
+            uses.append(maker)
         for user in self.program.users[branch]:  # The state must not read it gated either.
             if user.name == HAND_ON:
                 beside = [n for n in self._others(user) if root(trace, n.ins[0]) == stream]

@@ -6,7 +6,8 @@ result, and a gradient can flow back along it.
 
 A value that is used again and again, such as an attention bias, also leads to much that it is later
 added to. It gets there only by way of the layers in between. So the path may not cross another
-residual, nor another addition of the origin, unless that sum serves only to make this branch.
+residual, nor another addition of the origin, unless that sum is part of this branch. It is
+if the branch alone needs it, or else if `enclosure` says so.
 
 All of this is read from the graph's structure, and never from the value of an array.
 """
@@ -17,16 +18,10 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.carries import Carries
+from jaxreg._depth.model.enclosure import Enclosure
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
-from jaxreg._depth.model.paths import (
-    between,
-    needed_alone,
-    needed_only_for,
-    onwards,
-    root,
-    source_of,
-)
+from jaxreg._depth.model.paths import between, needed_alone, onwards, root, source_of
 from jaxreg._depth.model.reasons import (
     ACROSS,
     CONSTANT,
@@ -56,10 +51,11 @@ class Sum:
       node: The addition. If that stands in the next step of a scan, the node that hands on to it.
       line: The addition in either case, for messages.
       path: The nodes that lead from the origin to the branch's result, in order.
-      alone: The nodes that nothing but this branch needs for the model's result.
+      alone: The nodes that nothing but this branch needs for the model's result. If all its paths
+        cross a sum that it shares, those that it would need alone if it shared nothing.
       is_only_added: Whether the origin reaches the branch only by being added to other work. Then
         it may as well be a conditioning vector, which each layer of a plain network adds.
-      later: The nodes that scale and add a branch after it is handed on.
+      later: The nodes that scale, add or lose a branch after it is handed on.
     """
 
     node: Node
@@ -135,6 +131,7 @@ class _Search:
         self._gated_earlier: dict[Node, set[Graph]] = collections.defaultdict(set)
         self._ungated_carries: dict[Graph, dict[Node, str]] = collections.defaultdict(dict)
         self._layers: dict[Node, Item] = {}
+        self._enclosure = Enclosure(trace, self._layers)
         self._carries = Carries(trace, time)
         self._reasons = Reasons(trace, self._carries)
 
@@ -215,7 +212,7 @@ class _Search:
         if isinstance(verdict, Sum):
             for addition in additions:
                 self._gated_earlier[addition].add(graph)
-            if self._carries.is_lost_at_the_end(node):
+            if any(own.name == ops.SCAN for own in later):
                 self.passed_over.append((additions[0], LAST_LOST))
             return dataclasses.replace(verdict, later=later)
         has_work = stream in self.trace.from_x and self._reasons.hands_on_work(graph, node)
@@ -246,8 +243,11 @@ class _Search:
                     reason = reason or self._reasons.workless(graph, node, position, path)
                 continue
             alone = frozenset(needed_alone(trace, graph, node, position))
-            own = alone.union(self._if_not_shared(graph, branch))
-            direct = onwards(origin, [n for n in path if n in own or not self._bars(n, origin)])
+            direct = self._direct(origin, path, alone)
+            is_cut = not passes_gradient(self.program, origin, direct, branch)
+            if is_cut and origin in self._origins(shortcut):
+                alone |= self._with_shared(graph, node, branch, path)
+                direct = self._direct(origin, path, alone)
             if passes_gradient(self.program, origin, direct, branch):
                 read = onwards(
                     origin, [n for n in direct if not self._conditions(graph, n, origin)]
@@ -260,10 +260,24 @@ class _Search:
                 )
         return reason
 
-    def _if_not_shared(self, graph: Graph, branch: Value) -> Collection[Node]:
-        """What a branch would need alone if nothing else read its result, unless it is a stream."""
-        nodes = set(needed_only_for(self.trace, graph, root(self.trace, branch)))
-        return nodes if nodes.isdisjoint(self._layers) else ()
+    def _direct(self, origin: Value, path: Sequence[Node], own: Collection[Node]) -> list[Node]:
+        """The part of the path that crosses no other layer. The branch's `own` sums are none."""
+        return onwards(origin, [n for n in path if n in own or not self._bars(n, origin)])
+
+    def _with_shared(
+        self, graph: Graph, node: Node, branch: Value, path: Sequence[Node]
+    ) -> frozenset[Node]:
+        """The branch's own nodes, if it has work outside the layers on its path.
+
+        A layer is among them only if its stream begins on the path, as an adapter's does.
+        """
+        own = self._enclosure.own_nodes(graph, node, branch, path)
+        layers = [self._layers[each] for each in path if each in self._layers]
+        theirs = {each for item in layers for each in (item.path if isinstance(item, Sum) else ())}
+        begun = {value for each in path for value in each.outs}
+        inner = {item.node for item in layers if isinstance(item, Sum) and item.origin in begun}
+        own -= self._layers.keys() - inner
+        return frozenset(own if any(map(self.program.does_work, own - theirs)) else ())
 
     def _origins(self, shortcut: Value) -> Iterator[Value]:
         """What the shortcut holds, and then `h` if it is the first part of `h + f(h) + g(h)`."""

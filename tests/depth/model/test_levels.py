@@ -139,3 +139,48 @@ def test_a_stack_of_blocks_with_scaled_shortcuts_keeps_its_gates_inside_a_long_s
         return x + h
 
     assert len(find_residuals(model, X)) == 3
+
+
+def adapted_input(h, c, w):
+    u = jnp.tanh(h)
+    u = u + u @ w[:, :1] @ w[:1]
+    return h + f(keys := f(u, w), w.T), keys
+
+
+def adapted_result(h, c, w):
+    y = f(f(h, w), w.T)
+    return h + (y := y + y @ w[:, :1] @ w[:1]), y
+
+
+def conditioned(h, c, w):
+    scores = jax.nn.softmax(f(h + c, w) @ c.mT)
+    return h + scores @ f(c, w.T), scores
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize("block", [adapted_input, adapted_result, conditioned])
+def test_a_block_keeps_its_gate_if_a_value_from_inside_it_is_returned(block, is_scanned):
+    def model(x):
+        h, c = x
+        if is_scanned:
+            return lax.scan(lambda h, w: block(h, c, w), h, OTHERS)
+        returned = []
+        for w in OTHERS:
+            h, own = block(h, c, w)
+            returned.append(own)
+        return h, sum(returned)
+
+    assert_close(gated(model, (X, -X), gates=[False] * 3)[0], X)
+
+
+def test_a_bias_is_no_shortcut_though_the_branches_and_their_scores_are_returned():
+    def model(x):
+        (h, bias), returned = x, []
+        for w in OTHERS:
+            scores = f(h, w) @ h.mT + bias
+            y = jax.nn.softmax(scores) @ h
+            h = h + y + f(h, w.T)
+            returned += scores, y
+        return h, returned
+
+    assert_close(gated(model, (X, -X), gates=[False] * 6)[0], X)
