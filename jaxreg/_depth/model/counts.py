@@ -34,6 +34,7 @@ class Service:
         trace, reach = self.trace, self._reach
         results = trace.main.intersection(trace.graph.outputs)
         serving = [leaf for leaf in reach if reach[leaf].isdisjoint(results)]
+        serving = [leaf for leaf in serving if not reach[leaf].isdisjoint(self.staying)]
 
         def serves_too(other: Leaf, leaf: Leaf) -> bool:
             return other in serving and reach[other].intersection(self.staying) <= reach[leaf]
@@ -47,22 +48,24 @@ class Service:
         return serving
 
     def parting(self, serving: Collection[Leaf]) -> set[Value]:
-        """The other leaves that a running mean is computed from. They move on, and it may stay."""
-        others = (leaf for leaf in self._reach if leaf not in serving)
-        return {leaf.new for leaf in others if not self._running.isdisjoint(self._reach[leaf])}
+        """The other leaves that a running mean is computed from, in this call or in later ones.
+
+        They move on, and it may stay.
+        """
+        feeding = walk(
+            self._running,
+            lambda value: (leaf.new for leaf, own in self._reach.items() if value in own),
+        )
+        return {leaf.new for leaf in self._reach if leaf not in serving} & feeding
 
     @functools.cached_property
     def _reach(self) -> Mapping[Leaf, set[Value]]:
-        """Of each leaf that leads to a staying one. A random stream always moves on."""
+        """Of each leaf that is not from activations. A random stream always moves on."""
         others = (
             leaf for leaf in self.trace.leaves if self.staying and leaf.new not in self.staying
         )
         reach = {leaf: self._reached([leaf.old]) for leaf in others if leaf.old is not None}
-        return {
-            leaf: own
-            for leaf, own in reach.items()
-            if own.isdisjoint(self.trace.draws) and not own.isdisjoint(self.staying)
-        }
+        return {leaf: own for leaf, own in reach.items() if own.isdisjoint(self.trace.draws)}
 
     def split(self, leaf: Leaf, like: Splitter, gate_of: Mapping[Sum, Hashable]) -> Pieces:
         """The pieces of a leaf that only serves. Those that serve several gates get none."""

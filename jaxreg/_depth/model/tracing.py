@@ -79,7 +79,11 @@ class Trace:
         olds = dict(zip(by_path(state), graph.inputs[count:], strict=True))
         leaves, inputs = [], set(graph.inputs)
         for i, path in enumerate(by_path(after), results):
-            if graph.nodes and graph.outputs[i] not in inputs:
+            # It may also take another leaf's old value, as `previous = current` does.
+            is_new = (
+                graph.outputs[i] != olds[path] if path in olds else graph.outputs[i] not in inputs
+            )
+            if graph.nodes and is_new:
                 maker = program.maker.get(graph.outputs[i], graph.nodes[0])  # A constant has none.
                 place = Place(maker.place.calls)
                 graph.outputs[i] = program.handed_on(graph, graph.outputs[i], maker.eqn, place)
@@ -98,11 +102,9 @@ class Trace:
             None, (program.made_by(v, ops.ADD, *ops.JOINS, *ops.UPDATES) for v in stored)
         ):
             for i, piece in enumerate(node.ins[:1] if node.name in ops.UPDATES else node.ins):
-                is_count = (
-                    node.name in ops.JOINS and piece in self.main
-                )  # It may follow a gate too.
                 is_shared = piece in self.main or len(program.users[piece]) > 1
-                if is_count or (is_shared and piece in self.from_x):
+                # What is stacked may be a count, which follows a gate too.
+                if is_shared and (piece in self.from_x or node.name in ops.JOINS):
                     uses.add((node.eqn, node.place.calls, i))
         return uses
 

@@ -884,3 +884,36 @@ def test_the_table_says_if_a_count_moves_on_without_its_mean():
     old = {"count": 1.0, "total": 0.0}
     assert gated(model, X, state=old, gates=[False])[1] == {"count": 2.0, "total": 0.0}
     assert "['count'] holds a value that others need" in str(find_residuals(model, X, state=old))
+
+
+def test_a_leaf_that_takes_the_old_value_of_a_mean_stays_with_it():
+    def model(h, state):
+        y, (mean, previous) = f(h), state
+        return h + y, (mean + 0.5 * (mean - previous) + y.mean(), mean)
+
+    assert gated(model, X, state=(2.0, 1.0), gates=[False])[1] == (2.0, 1.0)
+    assert gated(model, X, state=(2.0, 1.0), gates=[True])[1][1] == 2.0
+
+
+def test_the_table_says_if_a_count_reaches_its_mean_only_in_the_next_call():
+    def model(h, state):
+        y, count = f(h), state["count"] + 1
+        mean = state["mean"] + state["weight"] * y.mean()
+        return h + y, {"count": count, "weight": 1 / count, "mean": mean}
+
+    table = find_residuals(model, X, state={"count": 1.0, "weight": 1.0, "mean": 0.0})
+    assert "['count'] holds a value that others need" in str(table)
+
+
+def test_each_factor_of_a_stack_stays_with_the_mean_that_it_debiases():
+    def model(h, state):
+        powers, means = [], []
+        for w, power, mean in zip(WEIGHTS, *state, strict=True):
+            y = f(h, w)
+            powers.append(0.5 * power)
+            means.append(mean + y.mean() / (1 - powers[-1]))
+            h = h + y
+        return h, (jnp.stack(powers), jnp.stack(means))
+
+    _, (powers, _) = gated(model, X, state=(jnp.ones(3), jnp.zeros(3)), gates=GATES)
+    assert powers.tolist() == [0.5, 1, 0.5]
