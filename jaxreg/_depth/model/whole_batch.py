@@ -8,11 +8,11 @@ must show all of this:
 - Each example has the same shape on both batches. A one-hot of such an index has not, nor has a
   reshape with a fixed batch size.
 - No array from outside is read by the place of a row, which `places` checks.
-- Its scan hands it nothing that is made from row numbers.
-- Nothing that it is handed holds a total over the batch, such as a count of tokens.
+- Nothing that it is handed holds row numbers, or a total over the batch such as a count of tokens.
 """
 
 import collections
+import functools
 from collections.abc import Hashable, Mapping
 
 import numpy as np
@@ -26,6 +26,7 @@ from jaxreg._depth.model.retracing import Code, Twin, input_layout
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
+Made = tuple[str | None, ops.Shape]
 # An integer passes through these as a number, as a count does, and is no index yet.
 _ARITHMETIC = {HAND_ON, *ops.ELEMENTWISE, *ops.KEEPS_NUMBERS, *ops.JOINS} - ops.COMPARISONS
 
@@ -43,13 +44,12 @@ def dependence(code: Code, twin: Twin) -> str:
                 f"it mixes the examples, and may treat a row by its place in the batch, at "
                 f"{node.source}. If that reads an array from outside, put the array in x"
             )
-    if _handed_places(code, twin):
-        return (
-            "it mixes the examples, and is handed a value from outside its scan that differs by "
-            "a row's place in the batch"
-        )
-    if _handed_total(code, twin):
+    given = [_Handed(code, twin, other) for other in twin.inputs]
+    given = [own for own in given if not own.is_state()]
+    if any(own.holds_total() for own in given):
         return "it mixes the examples, and is handed a total over the whole batch from outside"
+    if any(own.holds_places() for own in given):
+        return "it mixes the examples, and is handed a value that is made from row numbers"
     return ""
 
 
@@ -137,43 +137,46 @@ def _changes_shape(code: Code, other: Code) -> Node | None:
     return next((n for n in other_nodes if n.name == ops.RESHAPE and n in other.batch.mixing), None)
 
 
-def _handed_places(code: Code, twin: Twin) -> bool:
-    """Whether the twin gathers rows that differ, though not by the examples or by a draw.
+class _Handed:
+    """An input of the twin, with all that it is made from since the streams, in both traces."""
 
-    Outside a scan, the twin makes such a value anew, and `places` judges it.
-    """
-    trace, batch = code.trace, code.batch
-    given = (value for value in trace.graph.inputs if input_layout(trace, batch, value))
-    by_example = trace.program.downstream(given) | trace.from_draws
-    return any(
-        ends_along(trace.program, value, layout.axis, batch.rows, layout.run)
-        for value, layout in twin.inputs.values()
-        if layout and value not in by_example
-    )
+    def __init__(self, code: Code, twin: Twin, other: Value) -> None:
+        self.code, self.other_code, self.other = code, twin.code, other
+        self.value, self.layout = twin.inputs[other]
 
+    def is_state(self) -> bool:
+        """As the gates have left it. The branch is a function of that, as it is of the streams."""
+        gated = self.code.plan.leaves.pieces.gated
+        own = {self.value, source_of(self.code.trace.program, self.value, ops.CASTS)}
+        return any(not own.isdisjoint([value, piece.old]) for value, piece in gated.items())
 
-def _handed_total(code: Code, twin: Twin) -> bool:
-    """Whether the twin takes something that would differ on a smaller batch.
-
-    That may be a total, or rows that hold one, as `mask / mask.sum()` does. The streams are exempt,
-    since the branch is a function of those, and so is the state as the gates have left it.
-    """
-    gated = code.plan.leaves.pieces.gated
-    state = {*gated, *(piece.old for piece in gated.values())}
-    for other, (value, layout) in twin.inputs.items():
-        if not state.isdisjoint([value, source_of(code.trace.program, value, ops.CASTS)]):
-            continue
-        behind, other_behind = _behind(code, value), _behind(twin.code, other)
-        if _mixes(code, behind) or (layout is None and value in code.trace.from_x):
+    def holds_total(self) -> bool:
+        """Whether it is a total over the batch, or rows that hold one, as `mask / mask.sum()`."""
+        if _mixes(self.code, _behind(self.code, self.value)):
             return True
-        prints = _fingerprints(code.trace, behind), _fingerprints(twin.code.trace, other_behind)
-        sized, other_sized = _sized(code.trace, *prints), _sized(twin.code.trace, *prints[::-1])
-        if layout is None and (sized or other_sized):
-            return True
+        sized, other_sized = self._sized
+        if self.layout is None:
+            return bool(sized or other_sized) or self.value in self.code.trace.from_x
         # Rows have another shape on another batch. What differs and keeps its shape is a total.
-        if not sized.isdisjoint(other_sized) or any(name is None for name, _ in sized):
+        return not sized.isdisjoint(other_sized) or any(name is None for name, _ in sized)
+
+    def holds_places(self) -> bool:
+        """Whether its rows differ by their place in the batch, and not only by their examples."""
+        trace, batch, layout = self.code.trace, self.code.batch, self.layout
+        if any(name in (ops.IOTA, *ops.CUMULATIVE) for name, _ in self._sized[0]):
             return True
-    return False
+        if layout is None or self.value in trace.from_x | trace.from_draws:
+            return False
+        behind = trace.program.upstream([self.value]).intersection(trace.graph.inputs)
+        if any(input_layout(trace, batch, value) for value in behind):  # State for each example.
+            return False
+        return bool(ends_along(trace.program, self.value, layout.axis, batch.rows, layout.run))
+
+    @functools.cached_property
+    def _sized(self) -> tuple[set[Made], set[Made]]:
+        sides = (self.code, self.value), (self.other_code, self.other)
+        own, others = (_fingerprints(code.trace, _behind(code, value)) for code, value in sides)
+        return _sized(self.code.trace, own, others), _sized(self.other_code.trace, others, own)
 
 
 def _behind(code: Code, value: Value) -> set[Value]:
@@ -188,7 +191,7 @@ def _fingerprints(trace: Trace, values: set[Value]) -> Mapping[Value, Hashable]:
 
 def _sized(
     trace: Trace, own: Mapping[Value, Hashable], others: Mapping[Value, Hashable]
-) -> set[tuple[str | None, ops.Shape]]:
+) -> set[Made]:
     """The operation and shape of each value that the other trace lacks. A constant has none."""
     program = trace.program
     surplus = collections.Counter(own.values()) - collections.Counter(others.values())

@@ -683,14 +683,16 @@ def test_a_branch_that_the_table_calls_masked_is_masked():
 @pytest.mark.parametrize(
     ("weights", "rows"),
     [
-        (lambda count: 1.0 * (jnp.arange(count) % 2 == 0), "masked"),
-        (lambda count: jnp.concatenate([jnp.ones(count // 2), jnp.zeros(count // 2)]), "masked"),
-        (lambda count: jnp.ones(count), "mixed"),
+        (lambda x: 1.0 * (jnp.arange(len(x)) % 2 == 0), "masked"),
+        (lambda x: x[:, 0, 0] * (jnp.arange(len(x)) % 2 == 0), "masked"),
+        (lambda x: x[:, 0, 0], "mixed"),
+        (lambda x: jnp.concatenate([jnp.ones(len(x) // 2), jnp.zeros(len(x) // 2)]), "masked"),
+        (lambda x: jnp.ones(len(x)), "mixed"),
     ],
 )
 def test_a_branch_that_mixes_is_masked_if_its_scan_hands_it_row_numbers(weights, rows):
     def model(x):
-        own = weights(len(x))[:, None, None]
+        own = weights(x)[:, None, None]
         return lax.scan(lambda h, w: (h + f(h - (own * h).mean(0), w), None), x, W[None])[0]
 
     assert find_residuals(model, X)[0].rows == rows
