@@ -10,7 +10,7 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, walk
-from jaxreg._depth.model.paths import needed_alone, needed_only_for, root
+from jaxreg._depth.model.paths import between, needed_alone, needed_only_for, root
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -29,6 +29,7 @@ class Enclosure:
             values = needed.intersection(earlier.outs)
             needed.update(earlier.ins)
             is_behind = not behind_streams.isdisjoint(values)
+            is_behind |= earlier in self._layers and self._is_continued(node, earlier.outs[0])
             if is_behind or any(self._is_stream(graph, value, inside) for value in values):
                 behind_streams.update(earlier.ins)
             else:
@@ -38,10 +39,7 @@ class Enclosure:
         return own | for_result if for_result.isdisjoint(self._layers) else own
 
     def _is_stream(self, graph: Graph, value: Value, inside: Collection[Node]) -> bool:
-        """Whether, with no work on it, it goes on to another step or meets a later branch.
-
-        A layer's result is one already if any work outside reads it.
-        """
+        """Whether, with no work on it, it goes on to another step or meets a later branch."""
         program = self.program
 
         def users(held: Value) -> Iterator[Node]:
@@ -54,10 +52,17 @@ class Enclosure:
             return (out for out in outs if program.size(out) == program.size(value))
 
         carried = walk([value], carried_to)
-        readers = [user for held in carried for user in users(held)]
-        if program.maker[value] in self._layers and any(map(program.does_work, readers)):
-            return True
-        return any(self._goes_on(graph, user, carried) for user in readers)
+        return any(self._goes_on(graph, user, carried) for held in carried for user in users(held))
+
+    def _is_continued(self, node: Node, stream: Value) -> bool:
+        """Whether the sum is only the first part of `c + stream + f(stream)`."""
+        users = list(filter(self.trace.is_main, self.program.users[node.outs[0]]))
+        if len(users) != 1 or users[0].name not in (ops.ADD, ops.SUB):
+            return False
+        terms = (value for value in users[0].ins if value != node.outs[0])
+        paths = (between(self.trace, stream, term) for term in terms)
+        is_worked = any(self.program.does_work(own) for path in paths for own in path)
+        return is_worked or self._is_continued(users[0], stream)
 
     def _goes_on(self, graph: Graph, node: Node, carried: set[Value]) -> bool:
         is_worked_on = not self._before_work.isdisjoint(node.outs)

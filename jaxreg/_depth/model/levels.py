@@ -2,10 +2,11 @@
 
 A branch encloses a sum that it alone needs, on a stream that starts inside the branch. Of the two
 levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
-and not its long skip. If the inner level wins with repeated steps alone, it may be a solver inside
-a block that is not repeated. Then both stay, and the caller must choose. The feedthrough `D * u` of
-a state space model is no layer, so its work counts for the outer level. It is told by standing
-alone on its stream, with a shortcut that an array scales.
+and not its long skip. The outer branch's work counts even where it is shared. If the inner level
+wins with repeated steps alone, it may be a solver inside a block that is not repeated. Then both
+stay, and the caller must choose. The feedthrough `D * u` of a state space model is no layer, so its
+work counts for the outer level. It is told by standing alone on its stream, with a shortcut that an
+array scales.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
@@ -60,7 +61,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
             begun = _begun_inside(trace, outer, layers)
             needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
             inner = [item for item in needed if begun & _origins(item)]
-            own_work = work([outer]) - work(needed)
+            own_work = work([outer]) - work(needed) + _shared_work(trace, outer, items)
             if not inner and _only_passes_layers(trace, outer, needed):
                 passed_over.append((outer.line, ACROSS))
                 continue
@@ -78,6 +79,14 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 continue
             chosen[graph].append(outer)
     return Sums(chosen, passed_over)
+
+
+def _shared_work(trace: Trace, outer: Sum, items: Sequence[Item]) -> float:
+    """What the branch computes and others read too, apart from the work of earlier sums."""
+    shared = set(outer.path) - outer.alone
+    for item in items[: items.index(outer)] if shared else ():
+        shared.difference_update(item.path if isinstance(item, Sum) else [item])
+    return trace.program.flops(shared)
 
 
 def _feedthroughs(trace: Trace, inner: Sequence[Item], layers: Mapping[Node, Item]) -> list[Item]:

@@ -246,7 +246,8 @@ class _Search:
             direct = self._direct(origin, path, alone)
             is_cut = not passes_gradient(self.program, origin, direct, branch)
             if is_cut and origin in self._origins(shortcut):
-                alone |= self._with_shared(graph, node, branch, path)
+                own = self._enclosure.own_nodes(graph, node, branch, path)
+                alone |= self._without_layers(origin, path, own)
                 direct = self._direct(origin, path, alone)
             if passes_gradient(self.program, origin, direct, branch):
                 read = onwards(
@@ -264,20 +265,21 @@ class _Search:
         """The part of the path that crosses no other layer. The branch's `own` sums are none."""
         return onwards(origin, [n for n in path if n in own or not self._bars(n, origin)])
 
-    def _with_shared(
-        self, graph: Graph, node: Node, branch: Value, path: Sequence[Node]
-    ) -> frozenset[Node]:
-        """The branch's own nodes, if it has work outside the layers on its path.
+    def _without_layers(self, origin: Value, path: Sequence[Node], own: set[Node]) -> set[Node]:
+        """Those of `own` that the origin reaches, if some are work outside the path's layers.
 
-        A layer is among them only if its stream begins on the path, as an adapter's does.
+        A layer is among them only if its stream begins on the way, as an adapter's does.
         """
-        own = self._enclosure.own_nodes(graph, node, branch, path)
-        layers = [self._layers[each] for each in path if each in self._layers]
-        theirs = {each for item in layers for each in (item.path if isinstance(item, Sum) else ())}
-        begun = {value for each in path for value in each.outs}
-        inner = {item.node for item in layers if isinstance(item, Sum) and item.origin in begun}
-        own -= self._layers.keys() - inner
-        return frozenset(own if any(map(self.program.does_work, own - theirs)) else ())
+        found, begun, theirs = set[Node](), set[Value](), set[Node]()
+        for node in path:
+            layer = self._layers.get(node)
+            theirs.update(layer.path if isinstance(layer, Sum) else ())
+            is_reached = origin in node.ins or not begun.isdisjoint(node.ins)
+            is_inner = isinstance(layer, Sum) and layer.origin in begun
+            if node in own and is_reached and (is_inner or not layer):
+                found.add(node)
+                begun.update(node.outs)
+        return found if any(map(self.program.does_work, found - theirs)) else set()
 
     def _origins(self, shortcut: Value) -> Iterator[Value]:
         """What the shortcut holds, and then `h` if it is the first part of `h + f(h) + g(h)`."""

@@ -152,13 +152,26 @@ def adapted_result(h, c, w):
     return h + (y := y + y @ w[:, :1] @ w[:1]), y
 
 
+def with_a_head_on_its_result(h, c, w):
+    h, y = adapted_result(h, c, w)
+    return h, y @ W
+
+
+def before_its_adapter(h, c, w):
+    y = f(f(h, w), w.T)
+    return h + (y + y @ w[:, :1] @ w[:1]), y
+
+
 def conditioned(h, c, w):
     scores = jax.nn.softmax(f(h + c, w) @ c.mT)
     return h + scores @ f(c, w.T), scores
 
 
 @pytest.mark.parametrize("is_scanned", [False, True])
-@pytest.mark.parametrize("block", [adapted_input, adapted_result, conditioned])
+@pytest.mark.parametrize(
+    "block",
+    [adapted_input, adapted_result, with_a_head_on_its_result, before_its_adapter, conditioned],
+)
 def test_a_block_keeps_its_gate_if_a_value_from_inside_it_is_returned(block, is_scanned):
     def model(x):
         h, c = x
@@ -184,3 +197,28 @@ def test_a_bias_is_no_shortcut_though_the_branches_and_their_scores_are_returned
         return h, returned
 
     assert_close(gated(model, (X, -X), gates=[False] * 6)[0], X)
+
+
+def test_a_rotation_in_a_joint_attention_is_no_layer():
+    def model(x):
+        a, b = x
+        for w in OTHERS:
+            q, k, v = (jnp.hstack([a @ own, b @ own.T]) for own in (w, w**2, w**3))
+            mixed = jax.nn.softmax(rotated(q) @ rotated(k).mT) @ v
+            a, b = a + mixed[:, :4] @ w**4, b + mixed[:, 4:] @ w**5
+        return a, b
+
+    assert_close(gated(model, (X, -X), gates=[False] * 6), (X, -X))
+
+
+def test_a_bias_that_an_encoder_and_its_decoder_share_is_no_shortcut():
+    def model(x):
+        h, memory, bias = x
+        attend = lambda q, k, w: jax.nn.softmax(f(q, w) @ k.mT + bias) @ k  # noqa: E731
+        for w in OTHERS:
+            memory = memory + attend(memory, memory, w)
+        for w in OTHERS:
+            h = h + attend(h, memory, w.T)
+        return h
+
+    assert len(find_residuals(model, (X, X, X))) == 6
