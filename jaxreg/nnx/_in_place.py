@@ -29,7 +29,13 @@ from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
 from jaxreg._depth.model.table import Group, Where
 from jaxreg._jax.remat import Remat
-from jaxreg.nnx._write_back import Copy, is_graph_node, unchanged_modules
+from jaxreg.nnx._write_back import (
+    Copy,
+    has_graph_nodes,
+    is_graph_node,
+    unchanged_containers,
+    unchanged_modules,
+)
 
 
 # fmt: off
@@ -240,10 +246,13 @@ def gate_residuals(
         return model_gates(lambda x, state: pure(state, x, *parts), x, state)
 
     # All examples share the arguments, so the state of whatever is in them can be carried.
-    parts, tree = jax.tree.flatten(args, is_leaf=is_graph_node)
+    holders = {place: arg for place, arg in enumerate(args) if has_graph_nodes(arg)}
+    parts, tree = jax.tree.flatten(holders, is_leaf=is_graph_node)
 
     def with_parts(module: Host, x: Stream, *parts: object) -> PyTree:
-        return fn(module, x, *jax.tree.unflatten(tree, parts))
+        copies = jax.tree.unflatten(tree, parts)
+        with unchanged_containers(copies):
+            return fn(module, x, *(copies.get(place, arg) for place, arg in enumerate(args)))
 
     return _lifted(gated_model, with_parts, module, tuple(parts), {}, nnx.Pytree | nnx.Variable)
 
@@ -288,7 +297,7 @@ def _lifted(
     named = {f"arg{i}": arg for i, arg in enumerate(args)} | {f"={k}": v for k, v in kwargs.items()}
     nodes: dict[str, object]
     nodes = {name: value for name, value in named.items() if isinstance(value, carried)}
-    if any(map(is_graph_node, jax.tree.leaves(module, is_leaf=is_graph_node))):
+    if has_graph_nodes(module):
         nodes["module"] = module
     graphdef, state = nnx.split(nodes)
     copies: list[Copy] = []
@@ -296,7 +305,7 @@ def _lifted(
     def pure(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
         copies.append(copy := Copy(nodes, graphdef, state))
         own = copy.nodes
-        with unchanged_modules(x):
+        with unchanged_modules(x), unchanged_containers(own):
             y = fn(
                 own.get("module", module),
                 x,

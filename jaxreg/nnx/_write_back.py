@@ -80,6 +80,19 @@ def unchanged_modules(x: object) -> Iterator[None]:
         raise ValueError(f"fn changes an NNX object in x, which a gate cannot carry. {_WAY_OUT}")
 
 
+@contextlib.contextmanager
+def unchanged_containers(copies: object) -> Iterator[None]:
+    """Only modules and variables are written back, and not the lists or dicts around them."""
+    olds, before = _flat(copies, is_graph_node)
+    yield
+    news, after = _flat(copies, is_graph_node)
+    if before != after or not all(map(_is_same, olds, news)):
+        raise ValueError(
+            "fn changes a list or a dict that holds NNX objects, which a gate cannot carry. Keep "
+            "the value in an nnx.Variable of a module, or return it."
+        )
+
+
 def changed(before: nnx.State, after: nnx.State) -> nnx.State:
     """The part of a state to write back, where the structure cannot change."""
     old, new = dict(nnx.to_flat_state(before)), nnx.to_flat_state(after)
@@ -132,6 +145,10 @@ def _attributes(node: object) -> dict[str, Any]:
 
 def is_graph_node(value: object) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def has_graph_nodes(tree: object) -> bool:
+    return any(map(is_graph_node, jax.tree.leaves(tree, is_leaf=is_graph_node)))
 
 
 def _graph_nodes(root: object) -> Iterator[tuple[Path, Any]]:

@@ -109,3 +109,18 @@ def test_a_draw_from_rngs_in_x_fails_with_the_way_out():
     options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": [True]}
     with pytest.raises(AttributeError, match="Pass that object as a further argument"):
         ours.gate_residuals(None, noisy, Holder(), (X, nnx.Rngs(0)), **options)
+
+
+def test_a_change_to_a_container_is_never_lost():
+    def counting(own, x, counts):
+        counts["calls"] = counts.get("calls", 0) + 1
+        return x + own["holder"].dense(x)
+
+    options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": [True]}
+    module, plain = {"holder": Holder()}, {}
+    ours.gate_residuals(None, counting, module, X, plain, **options)
+    assert plain == {"calls": 1}
+    with pytest.raises(ValueError, match="changes a list or a dict"):
+        ours.gate_residuals(None, counting, module, X, {"rngs": nnx.Rngs(0)}, **options)
+    with pytest.raises(ValueError, match="changes a list or a dict"):
+        ours.gate_residuals(None, lambda own, x: counting(own, x, own), module, X, **options)
