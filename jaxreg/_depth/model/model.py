@@ -133,7 +133,7 @@ class Model:
     def _is_added_twice(self, found: Sum) -> bool:
         """As `a` is in `h + a + f(h + a)`, whichever of the sums have gates."""
         branch = root(self.trace, found.branch)
-        with_branch = sums_with(self.trace, branch, [found.total])
+        with_branch = sums_with(self.trace, branch, [found.total, found.origin])
         # The origin may be a term of the branch itself, as in `pool(h) - h`.
         with_origin = sums_with(self.trace, found.origin, [found.total, branch])
         return not with_branch.isdisjoint(with_origin)

@@ -25,7 +25,6 @@ LAST_UNADDED = (
     "after the first step, it adds a branch that the step before handed on, and that is not only "
     "added. Add the last step's branch to its stream with +, straight after the scan"
 )
-LAST_LOST = "it does not run after the last step, so that step's gate changes nothing"
 _STACKED = "the terms are stacked and then summed, and not added with +"
 FOR_STATE = "only the state needs it, and not the result"
 IN_KERNEL = "a kernel takes both a value and its branch, and may add them"

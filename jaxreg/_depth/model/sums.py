@@ -28,7 +28,6 @@ from jaxreg._depth.model.reasons import (
     FOR_STATE,
     IN_KERNEL,
     INTEGERS,
-    LAST_LOST,
     LAST_UNADDED,
     NO_GRADIENT,
     NO_WORK,
@@ -212,8 +211,6 @@ class _Search:
         if isinstance(verdict, Sum):
             for addition in additions:
                 self._gated_earlier[addition].add(graph)
-            if any(own.name == ops.SCAN for own in later):
-                self.passed_over.append((additions[0], LAST_LOST))
             return dataclasses.replace(verdict, later=later)
         has_work = stream in self.trace.from_x and self._reasons.hands_on_work(graph, node)
         if verdict or has_work:

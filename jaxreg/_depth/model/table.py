@@ -7,7 +7,7 @@ import inspect
 import itertools
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import jax
@@ -19,10 +19,12 @@ from jaxreg._depth.model.graph import Value, with_bodies
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.reasons import NO_WORK, UNWEIGHED
+from jaxreg._depth.model.scans import made_from
 from jaxreg._depth.model.shared_writes import written_when_dropped
 from jaxreg._depth.model.sums import Sum
 from jaxreg._depth.model.tracing import with_state
 from jaxreg._depth.model.weights import identity, weights_of
+from jaxreg._jax import jaxpr as ops
 
 Where = Callable[["FoundResidual"], bool] | None
 Group = int | Callable[["FoundResidual"], Hashable] | None
@@ -32,6 +34,7 @@ _REPEATED = (
     "tied layers, or the steps of a recurrence or a solver, which must not be dropped. Pass "
     "where=lambda found: True for layers, or where=lambda found: not found.repeats for steps"
 )
+_NOT_FROM_X = "though its shortcut does not yet depend on x. To always run it, use where="
 _ONLY_ADDED = (
     "has the form c + f(g(x) + c). That may be a residual on c, or two layers of a plain network "
     "that each add a conditioning vector c. Pass where=lambda found: True for a residual, or a "
@@ -276,7 +279,8 @@ class Residuals(Sequence[FoundResidual]):
 
     def __repr__(self) -> str:
         fixed_depth = self._fixed_depth(self._division.plan)
-        notes = [*self._refusals(), *self._state(), *fixed_depth, *self._passed_over()]
+        notes = [*self._refusals(), *self._state(), *fixed_depth, *self._ends(self._division.plan)]
+        notes += self._passed_over()
         return "\n".join([self._summary(), *self._rows(), *notes])
 
     def _summary(self) -> str:
@@ -333,6 +337,21 @@ class Residuals(Sequence[FoundResidual]):
             lines += [f"The scan at {_short(scan.source)} {verdict}"] * bool(inner.units)
             lines += self._fixed_depth(inner)
         return lines
+
+    def _ends(self, plan: Plan) -> Iterator[str]:
+        """Every step of a scan has its gates, though the first or the last may be no residual."""
+        trace = self._division.trace
+        for scan, inner in plan.inner.items():
+            (body,) = scan.bodies
+            given = zip(body.inputs, scan.ins, strict=True)
+            from_x = made_from(body, {own for own, first in given if first in trace.from_x})
+            for found in (found for unit in inner.units for found in unit.sums):
+                where = _short(found.line.source)
+                if found.origin not in from_x:
+                    yield f"In the first step, the sum at {where} has a gate, {_NOT_FROM_X}."
+                if any(node.name == ops.SCAN for node in found.later):
+                    yield f"The sum at {where} never adds the last step's branch. Its gate is idle."
+            yield from self._ends(inner)
 
     def _passed_over(self) -> list[str]:
         # A sum with no work is worth a line only to someone who expected a gate and got none. That

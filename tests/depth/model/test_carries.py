@@ -197,4 +197,10 @@ def test_a_sum_that_has_its_gate_earlier_is_not_listed(step, gates):
 
 def test_the_table_says_if_the_last_branch_is_thrown_away():
     table = find_residuals(lambda x: lax.scan(fused_step, (x, jnp.zeros_like(x)), OTHERS)[0][0], X)
-    assert len(table) == 3 and "that step's gate changes nothing" in str(table)
+    assert len(table) == 3 and "never adds the last step's branch" in str(table)
+
+
+def test_a_branch_that_becomes_the_next_shortcut_is_added_only_once():
+    step = lambda carry, w: ((y := f(carry[0], w), carry[0] + y), None)  # noqa: E731
+    table = find_residuals(lambda x: lax.scan(step, (x, x), OTHERS)[0], X)
+    assert [found.problem for found in table] == [""] * 3

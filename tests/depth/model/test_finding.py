@@ -275,3 +275,12 @@ def test_a_residual_that_only_the_state_needs_is_listed():
 
     table = find_residuals(model, X, state=0.0)
     assert len(table) == 1 and "only the state needs it" in str(table)
+
+
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_the_table_says_if_a_scan_starts_from_learned_queries(is_learned):
+    def model(x):
+        return lax.scan(lambda h, w: (h + f(h, w) @ x, None), X if is_learned else x, OTHERS)[0]
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and ("does not yet depend on x" in str(table)) == is_learned
