@@ -8,12 +8,14 @@ other trace computes the very same, and *sized* if it does not. Then all this mu
 - A number that may be a row's place meets no fixed array. That is any count along the batch, and
   any integer that is computed across the examples, such as an `argsort`.
 - A count along the batch meets activations only to pick a row, or to sort or move the rows.
+- No array differs between the groups, or the places in a group, into which the batch is reshaped.
 - No activations are padded or cut to a size that ignores the batch.
 - Both traces cut the batch into as many parts. In a Python loop over the examples, what is read by
   place would be gone from the trace.
 """
 
 import collections
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -47,6 +49,7 @@ def read_by_place(code: Code, twin: Twin) -> Node | None:
         nodes = (
             *side.varying_by_row(arrays & sized),
             *side.weighed_by_place(sized),
+            *side.weighed_by_group(arrays),
             *side.looked_up_by_place((arrays | side.holding_numbers()) - sized, sized),
         )
         if nodes:
@@ -173,6 +176,36 @@ class _Side:
                 node.ins
             ):
                 yield node
+
+    def weighed_by_group(self, arrays: set[Value]) -> Iterator[Node]:
+        """The nodes at which an array lies along an axis that a reshape has cut from the batch."""
+        program = self.program
+        groups: dict[Value, set[int]] = collections.defaultdict(set)
+        for node in self.nodes:
+            if node.name == ops.RESHAPE and node in self.code.batch.mixing:
+                groups[node.outs[0]] = self._axes_of_batch(node.outs[0])
+            for link in program.links(node):
+                pairs = [(v, a) for v, a in zip(node.ins, link.ins, strict=True) if a is not None]
+                if any(axis in groups[value] for value, axis in pairs):
+                    for out, axis in zip(node.outs, link.outs, strict=True):
+                        groups[out].add(axis)
+                    given = ((v, axis) for v, axis in pairs if v in arrays)
+                    if any(ends_along(program, v, a, program.shape(v)[a]) for v, a in given):
+                        yield node
+            for own in node.ins if node.bodies or node.name in ops.RELABELS else ():
+                for value in (*program.sinks[own], *node.outs):
+                    if program.shape(value) == program.shape(own):
+                        groups[value] |= groups[own]
+
+    def _axes_of_batch(self, value: Value) -> set[int]:
+        """Those along which a step may lead to another example."""
+        shape, stride = self.program.shape(value), self.code.batch.strides.get(value, 0)
+        steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return {
+            axis
+            for axis, step in enumerate(steps)
+            if stride < step * shape[axis] and step < stride * self.code.batch.rows
+        }
 
     def looked_up_by_place(self, arrays: set[Value], sized: set[Value]) -> Iterator[Node]:
         """The nodes at which one of these fixed arrays meets a number that may be a place."""
