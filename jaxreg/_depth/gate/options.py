@@ -86,7 +86,10 @@ class GateOptions:
         """A stack of gates, one for each of the checked `rates`."""
         checks.options(mode=self.mode, execution=self.execution, modes=StackMode)
         if given is not None:
-            return self._gate(_fitting_stack(_booleans("gates", given), x, len(rates)), rates)
+            stack = _fitting_stack(_booleans("gates", given), x, len(rates))
+            has_shards = self.mode == "subset" and self.execution != "mask" and stack.ndim == 2
+            shards = Shards.of(streams.leader(x), self.axis_name).count if has_shards else 1
+            return dataclasses.replace(self._gate(stack, rates), shards=shards)
         if self.deterministic:
             return self._gate(None, rates)
         if self.mode == "fixed-depth":

@@ -32,6 +32,7 @@ def scan_gates(
     """Scans `step(carry, read, gates) -> (carry, ys)`, with one gate of each stack in `gates`.
 
     Subsets at unequal rates run as consecutive scans, each at the capacity of its lowest rate.
+    Given gates get the same scans, so that a branch which mixes the rows sees the same ones again.
     """
     spans, scan = _spans(gates, depth), functools.partial(lax.scan, unroll=unroll)
     if len(spans) == 1:
@@ -58,7 +59,7 @@ def _spans(gates: Sequence[Gate], depth: int) -> list[slice]:
     sizes = [
         [subset_size(gate.kept.shape[1] // gate.shards, floor) for floor in gate.floors]
         for gate in gates
-        if gate.mode == "subset" and gate.drawn and gate.floors and gate.kept is not None
+        if gate.mode == "subset" and gate.floors and gate.kept is not None and gate.kept.ndim == 2
     ]
     return segments(np.transpose(sizes)) if sizes else [slice(0, depth)]
 

@@ -164,6 +164,13 @@ MASKED = {
     "a running count of the rows": lambda h, w: (
         f(h - h.mean(0), w) * jnp.cumsum(jnp.ones(len(h)))[:, None, None]
     ),
+    "a scale for each member of an ensemble": lambda h, w: (
+        jax.nn.relu(h.reshape(2, -1, 4, 4) @ w) * W[:2, None, None]
+    ).reshape(h.shape),
+    "a matrix for each member": lambda h, w: jax.vmap(f)(
+        h.reshape(2, -1, 4, 4), jnp.stack([w, -w])
+    ).reshape(h.shape),
+    "a position for each frame": lambda h, w: f(h.reshape(-1, 2, 4, 4) + X[:2], w).reshape(h.shape),
     "counted rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[jnp.arange(len(h)), :1],
     "the first rows of a closure": lambda h, w: f(h - h.mean(0), w) * X[: len(h)],
     "counted rows of an activation": lambda h, w: (
@@ -696,3 +703,12 @@ def test_a_branch_that_mixes_is_masked_if_its_scan_hands_it_row_numbers(weights,
         return lax.scan(lambda h, w: (h + f(h - (own * h).mean(0), w), None), x, W[None])[0]
 
     assert find_residuals(model, X)[0].rows == rows
+
+
+def test_returned_gates_repeat_a_pass_of_scanned_branches_that_mix():
+    def model(x):
+        return lax.scan(lambda h, w: (h + f(h - h.mean(0), w), None), x, normal(3, 4, 4))[0]
+
+    run = functools.partial(gated, model, normal(8, 4), rate=0.5, mode="subset", schedule="timm")
+    y, gates = jax.jit(lambda: run(return_gates=True))()
+    assert_close(jax.jit(lambda gates: run(gates=gates))(gates), y)
