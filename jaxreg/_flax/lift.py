@@ -30,17 +30,22 @@ def lifted(
 
     def transform(scoped: Fn, scopes: PyTree) -> _Out:
         def inner(make_scopes: Fn, changed: Fn, variables: BranchState, rngs: PyTree) -> PyTree:
-            counters = [_snapshot(scope.rng_counters) for scope in jax.tree.leaves(scopes)]
+            counters = [scope.rng_counters for scope in jax.tree.leaves(scopes)]
+            before, after = list(map(_snapshot, counters)), list[PyTree]()
 
             def pure(variables: BranchState, rngs: PyTree, method: Fn) -> WithState:
                 # Row skipping traces once for each capacity. Each must draw the same keys.
-                for snapshot in counters:
+                for snapshot in before:
                     _restore(snapshot)
                 own = make_scopes(variables, rngs)
                 out = scoped(own, method)
+                after.extend(() if after else map(_snapshot, counters))
                 return out, jax.tree.map(dict.__or__, variables, changed(own), is_leaf=_is_dict)
 
-            return run(pure, variables, rngs)
+            results = run(pure, variables, rngs)
+            for snapshot in after:  # A later trace is of another batch, and may have failed.
+                _restore(snapshot)
+            return results
 
         return lift.pack(inner, (True,), (True,), (True,), name="jaxreg")(scopes)
 

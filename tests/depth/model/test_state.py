@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 import jaxreg.linen
 from jaxreg.analysis import find_residuals
 from tests.depth.model.common import HALF, W, X, f, factors, gated, on, work
-from tests.helpers import assert_close, normal
+from tests.helpers import KEY, assert_close, normal
 
 WEIGHTS = normal(3, 4, 4) / 2
 GATES = np.array([True, False, True])
@@ -917,3 +917,21 @@ def test_each_factor_of_a_stack_stays_with_the_mean_that_it_debiases():
 
     _, (powers, _) = gated(model, X, state=(jnp.ones(3), jnp.zeros(3)), gates=GATES)
     assert powers.tolist() == [0.5, 1, 0.5]
+
+
+def test_a_second_trace_that_fails_does_not_rewind_linens_random_streams():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = x + X  # So it fails on a batch of another size.
+            return x + nn.Dropout(0.5, deterministic=False)(f(x - x.mean(0)))
+
+    def twice(block, run):
+        return [run(block), run(block)]
+
+    options = {"rate": 0.0, "mode": "row", "deterministic": False, "gates": np.ones((1, 4), bool)}
+    runs = (
+        lambda block: jaxreg.linen.gate_residuals(None, Block.__call__, block, X, **options),
+        lambda block: block(X),
+    )
+    assert_close(*(Block().apply({}, run, method=twice, rngs={"dropout": KEY}) for run in runs))
