@@ -22,6 +22,7 @@ from jaxreg._depth.model.enclosure import Enclosure
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
 from jaxreg._depth.model.paths import between, needed_alone, onwards, root, source_of
+from jaxreg._depth.model.readers import other_use
 from jaxreg._depth.model.reasons import (
     ACROSS,
     CONSTANT,
@@ -247,6 +248,8 @@ class _Search:
                 alone |= self._without_layers(origin, path, own)
                 direct = self._direct(origin, path, alone)
             if passes_gradient(self.program, origin, direct, branch):
+                if use := other_use(trace, node.outs[0], origin, branch):
+                    return use
                 read = onwards(
                     origin, [n for n in direct if not self._conditions(graph, n, origin)]
                 )

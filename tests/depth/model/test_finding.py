@@ -284,3 +284,45 @@ def test_the_table_says_if_a_scan_starts_from_learned_queries(is_learned):
 
     table = find_residuals(model, X)
     assert len(table) == 3 and ("does not yet depend on x" in str(table)) == is_learned
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda scores, edges: jax.nn.softmax(scores + edges),
+        lambda scores, edges: (jax.nn.softmax(scores) + edges) / 2,
+    ],
+)
+def test_a_bias_on_attention_has_no_gate_though_the_tokens_are_made_from_it(weights):
+    def model(x):
+        h, edges = x
+        h = f(edges @ h)
+        return h + weights(f(h, OTHERS[0]) @ h.mT, edges) @ f(h, OTHERS[1])
+
+    table = find_residuals(model, (X, -X))
+    assert len(table) == 1 and "a bias on attention" in str(table)
+
+
+def test_scores_that_add_up_over_the_layers_are_no_stream():
+    def model(h):
+        scores = 0
+        for w in OTHERS:
+            scores = f(h, w) @ h.mT + scores
+            h = jax.nn.softmax(scores) @ f(h, w.T)
+            h = h + f(h, w**2)
+        return h
+
+    assert [found.share for found in find_residuals(model, X)] == [1 / 15] * 3
+
+
+def test_a_stream_that_only_an_attention_pooling_reads_keeps_its_gate():
+    def model(x):
+        h = x + f(x)
+        return jax.nn.softmax(h).mT @ h
+
+    assert len(find_residuals(model, X)) == 1
+
+
+def test_an_estimator_with_a_soft_code_has_no_gate_in_any_order():
+    table = find_residuals(lambda z: f(z) + z - lax.stop_gradient(z), X)
+    assert not table and "straight-through" in str(table)

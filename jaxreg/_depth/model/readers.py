@@ -1,0 +1,64 @@
+"""Tells from what reads a sum that it is no residual, though it has that form.
+
+A bias on attention scores has it if the bias also went into the tokens, as a graph's edges may. But
+a stream is read by weights, while scores only go through a softmax and then weigh other values.
+"""
+
+from collections.abc import Callable, Iterable
+
+from jaxreg._depth.model.graph import Node, Value, walk
+from jaxreg._depth.model.paths import root
+from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
+
+Step = Callable[[Value], Iterable[Value]]
+_SCORES = "it is a bias on attention scores or weights"
+_CANCELLED = "its shortcut is subtracted again, as in a straight-through estimator"
+
+
+def other_use(trace: Trace, total: Value, origin: Value, branch: Value) -> str | None:
+    """Why the sum is no residual, or None."""
+    if _is_cancelled(trace, total, origin):
+        return _CANCELLED
+    return _SCORES if _is_attention(trace, total, branch) else None
+
+
+def _is_cancelled(trace: Trace, total: Value, origin: Value) -> bool:
+    """As `z` is in `q + z - stop_gradient(z)`."""
+    program = trace.program
+    users = (user for user in program.users[total] if user.name == ops.SUB)
+    stops = (program.made_by(user.ins[1], ops.STOP_GRADIENT) for user in users)
+    return any(stop and root(trace, stop.ins[0]) == origin for stop in stops)
+
+
+def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
+    """Whether it only weighs values from `x`, after a softmax of it or of its branch."""
+    program = trace.program
+
+    def later(value: Value) -> Iterable[Value]:
+        around = {out for user in program.users[value] if user.bodies for out in user.outs}
+        return trace.main.intersection(program.sinks[value]) - around
+
+    def earlier(value: Value) -> Iterable[Value]:
+        return trace.from_x.intersection(program.sources[value])
+
+    def up_to_work(start: Value, step: Step, *bars: str) -> set[Value]:
+        """What it comes to, as far as the first results of work or of the `bars`."""
+
+        def onwards(value: Value) -> Iterable[Value]:
+            return () if value in trace.worked or program.made_by(value, *bars) else step(value)
+
+        return walk([start], onwards)
+
+    made = up_to_work(total, later)
+    weights = {value for value in made - trace.worked if program.size(value) >= program.size(total)}
+
+    def weighs(node: Node) -> bool:
+        is_product = node.name == ops.MATMUL and trace.from_x.issuperset(node.ins)
+        return is_product and not weights.isdisjoint(node.ins)
+
+    readers = [program.maker[value] for value in made & trace.worked]
+    if not (readers and all(map(weighs, readers))):
+        return False
+    ways = (total, later), (branch, earlier)
+    return any(trace.worked.isdisjoint(up_to_work(*way, ops.EXP)) for way in ways)
