@@ -7,7 +7,6 @@ a stream is read by weights, while scores only go through a softmax and then wei
 from collections.abc import Callable, Iterable
 
 from jaxreg._depth.model.graph import Node, Value, walk
-from jaxreg._depth.model.paths import root
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -24,11 +23,18 @@ def other_use(trace: Trace, total: Value, origin: Value, branch: Value) -> str |
 
 
 def _is_cancelled(trace: Trace, total: Value, origin: Value) -> bool:
-    """As `z` is in `q + z - stop_gradient(z)`."""
+    """As `z` is in `q + z - stop_gradient(z)`, in any order of the terms."""
     program = trace.program
-    users = (user for user in program.users[total] if user.name == ops.SUB)
-    stops = (program.made_by(user.ins[1], ops.STOP_GRADIENT) for user in users)
-    return any(stop and root(trace, stop.ins[0]) == origin for stop in stops)
+
+    def added_to(value: Value) -> Iterable[Value]:
+        for user in program.users[value]:
+            if user.name == ops.ADD or (user.name == ops.SUB and user.ins[0] == value):
+                yield user.outs[0]
+
+    stops = (user.outs[0] for user in program.users[origin] if user.name == ops.STOP_GRADIENT)
+    users = ((stop, user) for stop in stops for user in program.users[stop])
+    less = [user.outs[0] for stop, user in users if user.name == ops.SUB and user.ins[1] == stop]
+    return bool(less) and not walk(less, added_to).isdisjoint(walk([total], added_to))
 
 
 def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:

@@ -323,6 +323,14 @@ def test_a_stream_that_only_an_attention_pooling_reads_keeps_its_gate():
     assert len(find_residuals(model, X)) == 1
 
 
-def test_an_estimator_with_a_soft_code_has_no_gate_in_any_order():
-    table = find_residuals(lambda z: f(z) + z - lax.stop_gradient(z), X)
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        lambda q, z, stopped: q + z - stopped,
+        lambda q, z, stopped: q - stopped + z,
+        lambda q, z, stopped: z + (q - stopped),
+    ],
+)
+def test_an_estimator_with_a_soft_code_has_no_gate_in_any_order(estimator):
+    table = find_residuals(lambda z: estimator(f(z), z, lax.stop_gradient(z)), X)
     assert not table and "straight-through" in str(table)
