@@ -2,7 +2,7 @@
 
 from jaxreg.nnx._gated import with_rate
 from jaxreg.nnx._gates import DropPath, LayerDrop, Residual
-from jaxreg.nnx._in_place import gate_residuals, layer_drop, residual
+from jaxreg.nnx._in_place import find_residuals, gate_residuals, layer_drop, residual
 from jaxreg.nnx._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxreg.nnx._regularisers import DropBlock, Dropout, DropTokens, LayerScale
 from jaxreg.nnx._stack import LayerStack
@@ -20,6 +20,7 @@ __all__ = [
     "LayerStack",
     "RMSNorm",
     "Residual",
+    "find_residuals",
     "gate_residuals",
     "layer_drop",
     "residual",

@@ -1,6 +1,6 @@
 """Gates for an NNX module that already exists, with its state carried through them."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from types import UnionType
 from typing import Literal, Unpack, overload
 
@@ -22,12 +22,14 @@ from jaxreg._core.types import (
     Stream,
     X,
 )
-from jaxreg._depth.gate.arms import Block, Branch, Inputs
+from jaxreg._depth.gate.arms import Block, Inputs
 from jaxreg._depth.gate.options import GateOptions, GatesLike, LayerDropKeywords, ResidualKeywords
 from jaxreg._depth.gate.rates import RateLike, RatesLike
 from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
-from jaxreg._depth.model.table import Group, Where
+from jaxreg._depth.model.model import Model
+from jaxreg._depth.model.table import FoundResidual, Group, Table, Where, check_choice
+from jaxreg._depth.model.tracing import Call
 from jaxreg._jax.remat import Remat
 from jaxreg.nnx._write_back import (
     Copy,
@@ -241,20 +243,37 @@ def gate_residuals(
     )
     if model_gates.changes_nothing:
         return fn(module, x, *args)
+    lifted, call = _lifted_model(fn, module, args)
+    y, after = model_gates(call, x, lifted.state)
+    lifted.write_back(after)
+    return y
 
-    def gated_model(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
-        return model_gates(lambda x, state: pure(state, x, *parts), x, state)
 
-    # All examples share the arguments, so the state of whatever is in them can be carried.
-    holders = {place: arg for place, arg in enumerate(args) if has_graph_nodes(arg)}
-    parts, tree = jax.tree.flatten(holders, is_leaf=is_graph_node)
+def find_residuals(
+    fn: Fn, module: object, x: Stream, *args: object, where: Where = None, group: Group = None
+) -> Sequence[FoundResidual]:
+    """Finds the sums that `jaxreg.nnx.gate_residuals` would gate. The module does not change.
 
-    def with_parts(module: Host, x: Stream, *parts: object) -> PyTree:
-        copies = jax.tree.unflatten(tree, parts)
-        with unchanged_containers(copies):
-            return fn(module, x, *(copies.get(place, arg) for place, arg in enumerate(args)))
+    It is `jaxreg.analysis.find_residuals` with the module's variables as the state. So the table
+    also says what the gates do to batch statistics and the like, and how much work those leave.
 
-    return _lifted(gated_model, with_parts, module, tuple(parts), {}, nnx.Pytree | nnx.Variable)
+    Args:
+      fn: The forward pass, `fn(module, x, *args)`. It must use only the module that it receives.
+      module: An NNX module, or a pytree of modules and variables.
+
+    Returns:
+      A `FoundResidual` for each sum. Printed, the sequence is a table.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxreg.nnx
+      >>> from flax import nnx
+      >>> dense = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+      >>> len(jaxreg.nnx.find_residuals(lambda m, x: x + m(x), dense, jnp.ones(2)))
+      1
+    """
+    check_choice(where, group)
+    lifted, call = _lifted_model(fn, module, args)
+    return Table(Model(call, x, lifted.state)).chosen(where, group)
 
 
 def run(
@@ -274,47 +293,59 @@ def run(
     """Gates `fn(module, x, *args, **kwargs)`."""
     # The shortcut may share state with the branch, so it runs before that state is read.
     shortcut = shortcut(x) if callable(shortcut) else shortcut
+    lifted = _Lifted(fn, module, args, kwargs)
+    block = Block.of(lifted.pure, Inputs(lifted.state, args, kwargs), shortcut, whole=whole)
+    out, after = gated(key, block, x, options, rate, gate)
+    lifted.write_back(after)
+    return out
 
-    def carry(pure: Branch, state: nnx.State) -> tuple[PyTree, nnx.State]:
-        block = Block.of(pure, Inputs(state, args, kwargs), shortcut, whole=whole)
-        return gated(key, block, x, options, rate, gate)
 
-    return _lifted(carry, fn, module, args, kwargs)
+class _Lifted:
+    """`fn` as a function of the `state`, which includes that of the `carried` arguments."""
 
+    def __init__(
+        self,
+        fn: Fn,
+        module: object,
+        args: Args,
+        kwargs: Kwargs,
+        carried: type | UnionType = nnx.Pytree,
+    ) -> None:
+        named = {f"arg{i}": arg for i, arg in enumerate(args)}
+        named |= {f"={name}": value for name, value in kwargs.items()}
+        self._nodes: dict[str, object]
+        self._nodes = {name: value for name, value in named.items() if isinstance(value, carried)}
+        if has_graph_nodes(module):
+            self._nodes["module"] = module
+        self._fn, self._module, self._copies = fn, module, list[Copy]()
+        self._graphdef, self.state = nnx.split(self._nodes)
 
-def _lifted(
-    carry: Callable[[Branch, nnx.State], tuple[PyTree, nnx.State]],
-    fn: Fn,
-    module: object,
-    args: Args,
-    kwargs: Kwargs,
-    carried: type | UnionType = nnx.Pytree,
-) -> PyTree:
-    """Calls `carry(pure, state) -> (out, state)`, and writes back what that changed.
-
-    `pure` is `fn` as a function of the state, which includes that of `carried` arguments.
-    """
-    named = {f"arg{i}": arg for i, arg in enumerate(args)} | {f"={k}": v for k, v in kwargs.items()}
-    nodes: dict[str, object]
-    nodes = {name: value for name, value in named.items() if isinstance(value, carried)}
-    if has_graph_nodes(module):
-        nodes["module"] = module
-    graphdef, state = nnx.split(nodes)
-    copies: list[Copy] = []
-
-    def pure(state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
-        copies.append(copy := Copy(nodes, graphdef, state))
+    def pure(self, state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
+        self._copies.append(copy := Copy(self._nodes, self._graphdef, state))
         own = copy.nodes
         with unchanged_modules(x), unchanged_containers(own):
-            y = fn(
-                own.get("module", module),
+            y = self._fn(
+                own.get("module", self._module),
                 x,
                 *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
                 **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
             )
         return y, copy.state()
 
-    out, after = carry(pure, state)
-    for copy in copies[:1]:  # Later traces may be of other batch sizes.
-        copy.write_back(after)
-    return out
+    def write_back(self, state: nnx.State) -> None:
+        for copy in self._copies[:1]:  # Later traces may be of other batch sizes.
+            copy.write_back(state)
+
+
+def _lifted_model(fn: Fn, module: object, args: Args) -> tuple[_Lifted, Call]:
+    """All examples share the arguments, so the state of whatever is in them can be carried."""
+    holders = {place: arg for place, arg in enumerate(args) if has_graph_nodes(arg)}
+    parts, tree = jax.tree.flatten(holders, is_leaf=is_graph_node)
+
+    def with_parts(module: Host, x: Stream, *parts: object) -> PyTree:
+        copies = jax.tree.unflatten(tree, parts)
+        with unchanged_containers(copies):
+            return fn(module, x, *(copies.get(place, arg) for place, arg in enumerate(args)))
+
+    lifted = _Lifted(with_parts, module, tuple(parts), {}, nnx.Pytree | nnx.Variable)
+    return lifted, lambda x, state: lifted.pure(state, x, *parts)

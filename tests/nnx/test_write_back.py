@@ -124,3 +124,15 @@ def test_a_change_to_a_container_is_never_lost():
         ours.gate_residuals(None, counting, module, X, {"rngs": nnx.Rngs(0)}, **options)
     with pytest.raises(ValueError, match="changes a list or a dict"):
         ours.gate_residuals(None, lambda own, x: counting(own, x, own), module, X, **options)
+
+
+def test_the_table_of_a_module_knows_its_state_and_leaves_it_as_it_was():
+    def block(own, x):
+        return x + own["norm"](own["dense"](x))
+
+    module = {"dense": Holder().dense, "norm": nnx.BatchNorm(X.shape[-1], rngs=nnx.Rngs(0))}
+    once = ours.find_residuals(block, module, X)
+    twice = ours.find_residuals(lambda own, x: [block(own, view) for view in x], module, (X, -X))
+    assert [(found.share, found.weights) for found in once] == [(1, "dense/kernel")]
+    assert "merges the branches" in str(twice) and not any(found.share for found in twice)
+    assert not module["norm"].mean[...].any()

@@ -53,11 +53,11 @@ def find_residuals(
     """Finds the sums `h + branch(h)` that `jaxreg.gate_residuals` would gate. Nothing is run.
 
     Args:
-      fn: The model, `fn(x, *args) -> y`. For an NNX module that changes its own variables, pass
-        `lambda x: nnx.clone(module)(x)`.
+      fn: The model, `fn(x, *args) -> y`. For an NNX module that changes its own variables, use
+        `jaxreg.nnx.find_residuals`.
       x: An array, or a pytree of arrays. A `jax.ShapeDtypeStruct` will do for each.
       *args: Further arguments for `fn`.
-      state: As in `jaxreg.gate_residuals`.
+      state: As in `jaxreg.gate_residuals`. Pass it here too, since it changes what can be skipped.
       where: As in `jaxreg.gate_residuals`. Only the chosen sums are listed.
       group: As in `jaxreg.gate_residuals`. Each entry then has the number of its group as `gate`.
 
@@ -74,7 +74,7 @@ def find_residuals(
     """
     check_choice(where, group)
     table = Table(Model(with_state(fn, args, state), x, state), holders=[fn, *args])
-    return Residuals(table, Division(table.model, table.groups(where, group)))
+    return table.chosen(where, group)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +140,9 @@ class Table:
     def all(self) -> "Residuals":
         """Each residual, with a gate of its own."""
         return Residuals(self, Division(self.model, range(len(self.model.residuals))))
+
+    def chosen(self, where: Where, group: Group) -> "Residuals":
+        return Residuals(self, Division(self.model, self.groups(where, group)))
 
     def groups(self, where: Where, group: Group) -> list[int | None]:
         """For each residual, the number of its gate, or None if it is not chosen."""

@@ -21,8 +21,8 @@ Call = Callable[[Stream, BranchState], WithState]  # call(x, state) -> (y, state
 _CAPTURED = (
     "fn changes a Flax module that it closes over (batch statistics, RNG counters, sown values or "
     "new parameters), which a gate cannot undo. Pass the module to gate_residuals(key, fn, module, "
-    "x, ...) of jaxreg.nnx or jaxreg.linen, and use only the module that fn receives. For "
-    "find_residuals on an NNX module, pass lambda x: nnx.clone(module)(x)."
+    "x, ...) of jaxreg.nnx or jaxreg.linen, and use only the module that fn receives. For the "
+    "table of an NNX module, use jaxreg.nnx.find_residuals(fn, module, x)."
 )
 
 
