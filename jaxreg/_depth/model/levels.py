@@ -72,7 +72,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 aside = _on_other_inputs(trace, outer, needed, layers)
                 pass_over(graph, aside if own_work > work(aside) else [], _INNER)
                 made = [item for item in chosen[graph] if (begun - {outer.origin}) & _origins(item)]
-                shared = _ending_in(trace, graph, outer, made, items, chosen[graph])
+                shared = _ending_in(trace, sums, graph, outer, made, chosen[graph])
                 pass_over(graph, shared if own_work > work(shared) else [], _SHARED)
             elif outer in repeated or not all(found in repeated for found in sums_of(inner)):
                 passed_over.append((outer.line, _OUTER))
@@ -169,18 +169,18 @@ def stream_of(trace: Trace, values: Iterable[Value], layers: Mapping[Node, Item]
 
 def _ending_in(
     trace: Trace,
+    sums: Sums,
     graph: Graph,
     outer: Sum,
     begun: Sequence[Item],
-    items: Sequence[Item],
     standing: Sequence[Item],
 ) -> list[Item]:
     """Those of `begun` that lead to the branch of `outer`, on a stream that no other layer has."""
     if not begun:
         return []
     on_the_way = set(between(trace, outer.origin, outer.branch))
-    others = [item for item in items if node_of(item) not in on_the_way]
-    streams = {value for item in others for value in _origins(item)}
+    others = [item for item in sums.items[graph] if node_of(item) not in on_the_way]
+    streams = {value for item in others for value in _added_to(trace, sums, item)}
     totals = {value for item in set(standing).intersection(others) for value in node_of(item).outs}
 
     def is_alone_on_stream(item: Item) -> bool:
@@ -215,6 +215,18 @@ def _terms(trace: Trace, values: Collection[Value], outer: Sum) -> set[Value]:
         return roots(node.ins if node else ())
 
     return walk(roots(values), added)
+
+
+def _added_to(trace: Trace, sums: Sums, item: Item) -> set[Value]:
+    """Its origins, without the carries that a scan's branches only read, such as shared keys."""
+    if isinstance(item, Sum):
+        return {item.origin}
+    (body,) = item.bodies
+    inner = sums.items[body]
+    origins = [value for own in inner for value in _added_to(trace, sums, own)]
+    streams = stream_of(trace, origins, {node_of(own): own for own in inner})
+    pairs = zip(item.ins, body.inputs, strict=True)
+    return _origins(item).intersection(outside for outside, inside in pairs if inside in streams)
 
 
 def _origins(item: Item) -> set[Value]:

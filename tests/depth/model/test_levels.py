@@ -222,3 +222,18 @@ def test_a_bias_that_an_encoder_and_its_decoder_share_is_no_shortcut():
         return h
 
     assert len(find_residuals(model, (X, X, X))) == 6
+
+
+def test_keys_that_a_later_scan_carries_are_no_stream():
+    @jax.checkpoint  # So the scan does not see that the keys pass through it unchanged.
+    def borrow(carry, w):
+        h, keys = carry
+        return (h + jax.nn.softmax(h @ w @ keys.mT) @ h, keys), None
+
+    def model(x):
+        keys = rotated(x @ W)
+        h = x + jax.nn.softmax(x @ W.T @ keys.mT) @ x @ W**2
+        return lax.scan(borrow, (h, keys), OTHERS)[0][0]
+
+    table = find_residuals(model, X)
+    assert len(table) == 4 and "computes and shares" in str(table)
