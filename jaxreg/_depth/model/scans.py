@@ -153,18 +153,26 @@ def _is_stored(trace: Trace, stack: Value, parts: int) -> bool:
 
     `expm(dt * matrix)` is another array in each step, but holds no other parameters.
     """
-    program, joined = trace.program, trace.program.made_by(stack, *ops.JOINS)
+    program = trace.program
     behind = program.upstream([stack])
     given = {value for value in behind if not program.sources[value]} - program.maker.keys()
     if any(program.size(value) * parts > program.size(stack) for value in given):
         return True
-    pieces = _joined(program, stack, ops.joined_axis(joined.name, joined.params)) if joined else []
+    whole = stack
+    while whole not in program.maker and len(program.sources[whole]) == 1:  # From an outer scan.
+        whole = source_of(program, program.sources[whole][0], ops.KEEPS_NUMBERS)
+    joined = program.made_by(whole, *ops.JOINS)
+    axis = ops.joined_axis(joined.name, joined.params) if joined else 0
+    pieces = _joined(program, whole, axis) if joined else []
+    if whole != stack:  # It may be a stack of stacks.
+        pieces = [own for piece in pieces for own in _joined(program, piece, 0)]
+        parts = parts * program.size(whole) // program.size(stack)
     stored = {
         v for v in behind if program.size(v) > 1 and source_of(program, v) not in program.maker
     }
     names = names_of(trace, stored)
     distinct = {frozenset(map(names.get, program.upstream([own]) & stored)) for own in pieces}
-    return len(pieces) >= parts and len(distinct) > 1
+    return len(pieces) >= parts and len(distinct) >= (2 if whole == stack else parts)
 
 
 def _distinct_parts(trace: Trace, scan: Node, place: _Place, above: int) -> dict[Value, int]:

@@ -344,3 +344,23 @@ def test_a_scan_that_may_be_time_or_layers_needs_a_choice(name):
 def test_a_scan_whose_counter_picks_the_weights_is_not_time(pick):
     model = over_time(lambda h, x, i: h + f(h + x, pick(i)), np.arange(4))
     assert len(find_residuals(model, X)) == 4
+
+
+@pytest.mark.parametrize(
+    "stacked",
+    [
+        lambda ws: jnp.stack(ws).reshape(2, 2, 4, 4),
+        lambda ws: jnp.stack([jnp.stack(ws[:2]), jnp.stack(ws[2:])]),
+    ],
+)
+@pytest.mark.parametrize(("order", "are_tied"), [((0, 1, 2, 3), False), ((0, 0, 1, 1), True)])
+def test_layers_that_are_stacked_for_a_scan_of_scans_are_told_apart(stacked, order, are_tied):
+    layers = [W, *OTHERS]
+
+    def model(x):
+        inner = lambda h, w: (h + f(h, w), None)  # noqa: E731
+        return lax.scan(
+            lambda h, ws: lax.scan(inner, h, ws), x, stacked([layers[i] for i in order])
+        )
+
+    assert [found.repeats for found in find_residuals(model, X)] == [are_tied] * 4
