@@ -4,13 +4,13 @@ A sum is listed if one side has real work of its own, and another node if it may
 residual sum, as `h * (1 + f(h))` does. A reason only goes into the table, and changes no gate.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from jaxreg._depth.model.carries import Carries
 from jaxreg._depth.model.gradients import is_entrywise, passes_gradient
-from jaxreg._depth.model.graph import Graph, Node, Program, Value
-from jaxreg._depth.model.paths import between, needed_alone, root, source_of
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.paths import between, needed_alone, needed_only_for, root, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -20,14 +20,14 @@ UNRELATED = (
 )
 CONSTANT = "the shortcut does not depend on x, as with learned queries or an input that is not in x"
 THROUGH_REF = "one side passes through a Ref"
-_FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
+FROM_OUTSIDE = "one side is computed before the step or the call that adds it"
 LAST_UNADDED = (
     "after the first step, it adds a branch that the step before handed on, and that is not only "
     "added. Add the last step's branch to its stream with +, straight after the scan"
 )
 _STACKED = "the terms are stacked and then summed, and not added with +"
 FOR_STATE = "only the state needs it, and not the result"
-IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
+_IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"
 SMALLER = "the shortcut is smaller than the sum, as a mean is, or an input that an ensemble shares"
 NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
@@ -43,28 +43,34 @@ UNWEIGHED = f"{NO_WORK}, which mixes entries in another way, such as by an FFT"
 class Reasons:
     """Before it is asked about a node in a body, it must `note_givers` of that body."""
 
-    def __init__(self, trace: Trace, carries: Carries) -> None:
-        self.trace, self.program, self._carries = trace, trace.program, carries
-        self._handed: dict[Value, tuple[Graph, Node, int]] = {}  # Who gives a body an input.
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.program = trace, trace.program
+        # For each input of a body, the operands that it may be.
+        self._givers: dict[Value, list[tuple[Graph, Node, int]]] = {}
+        self._worked: set[Value] = set()  # Inputs that are known to be handed work.
 
     def note_givers(self, graph: Graph, node: Node) -> None:
-        """A call's operand, or the last step's carry. One with a partner is read as a sum there."""
-        program = self.program
-        if node.name in ops.CALLS:
-            for value in (value for body in node.bodies for value in body.inputs):
-                self._handed[value] = graph, node, node.ins.index(program.sources[value][0])
-        elif node.name == ops.SCAN:
-            (body,) = node.bodies
-            carry, last = node.scan.operands(body.inputs)[1], node.scan.results(body.outputs)[0]
-            for value, giver in zip(carry, map(program.maker.__getitem__, last), strict=True):
-                if not self._carries.partner(giver):
-                    self._handed[value] = body, giver, 0
+        """An input is an operand of the node, or what the last step handed on."""
+        for body in node.bodies:
+            for value in body.inputs:
+                givers = self._givers[value] = []
+                for source in self.program.sources[value]:
+                    maker = self.program.maker.get(source)
+                    if maker and maker.name == HAND_ON:
+                        givers.append((graph if source in node.ins else body, maker, 0))
+                    elif source in node.ins:
+                        givers.append((graph, node, node.ins.index(source)))
+                    elif not self.program.users[source]:  # A while_loop hands on with no node.
+                        alone = needed_only_for(self.trace, body, source)
+                        self._worked.update([value] if self._some_work(alone) else [])
 
     def workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str:
         """Why a sum is none if its branch reads the shortcut, but by a path with no real work."""
         alone = needed_alone(self.trace, graph, node, position)
         if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
             return OTHER_WORK
+        if self._is_handed_work(graph, node, position):
+            return FROM_OUTSIDE
         return NO_WORK if all(map(is_entrywise, path)) else UNWEIGHED
 
     def has_residual_form(self, node: Node) -> bool:
@@ -85,12 +91,12 @@ class Reasons:
         if node.name not in (ops.ADD, ops.SUB) or not self.trace.from_x.issuperset(node.ins):
             return False
         alone = (own for side in (0, 1) for own in needed_alone(self.trace, graph, node, side))
-        return any(map(self.program.does_work, alone))
+        return self._some_work(alone)
 
     def hands_on_work(self, graph: Graph, node: Node) -> bool:
         """Whether nothing but this carry needs some real work on `x`."""
         alone = filter(self.trace.reads_x, needed_alone(self.trace, graph, node, 0))
-        return any(map(self.program.does_work, alone))
+        return self._some_work(alone)
 
     def has_own_work(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> bool:
         """Whether that operand alone needs some real work on the path."""
@@ -133,7 +139,7 @@ class Reasons:
                     )
                     return _BACKWARDS if is_backwards else UNRELATED
         if any(self._has_work(graph, node, side) for side in sides):
-            return _FROM_OUTSIDE
+            return FROM_OUTSIDE
         is_stream = node.name == ops.ADD and self.program.shape(node.outs[0])
         return UNRELATED if is_stream and self._differ_by_work(*node.ins) else None
 
@@ -151,21 +157,31 @@ class Reasons:
 
     def _has_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:
         """Whether that operand alone needs real work, or is handed some from before its body."""
-        alone = set(needed_alone(self.trace, graph, node, position))
-        if any(map(self.program.does_work, alone)):
-            return True
+        is_own = self._some_work(needed_alone(self.trace, graph, node, position))
+        return is_own or self._is_handed_work(graph, node, position, depth)
+
+    def _is_handed_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:
+        alone = needed_alone(self.trace, graph, node, position)
         read = {node.ins[position], *(value for own in alone for value in own.ins)}
         others = {value for i, value in enumerate(node.ins) if i != position}
         return depth > 0 and any(
-            self._has_work(*self._handed[value], depth - 1)
-            for value in (read - others) & self._handed.keys() & self.trace.from_x
+            value in self._worked
+            or any(self._has_work(*giver, depth - 1) for giver in self._givers[value])
+            for value in (read - others) & self._givers.keys() & self.trace.from_x
             # What both sides come from is neither's own, as in a softmax's `s - max(s)`.
             if not any(between(self.trace, value, other) for other in others)
         )
 
+    def _some_work(self, nodes: Iterable[Node]) -> bool:
+        return any(map(self.program.does_work, nodes))
+
     def disguised(self, graph: Graph, node: Node) -> str | None:
         """Why a node that is no addition is listed, if it may stand for a residual sum."""
         program = self.program
+        if node.name in ops.UNCOUNTED:
+            size, operands = program.size(node.outs[0]), self.trace.from_x.intersection(node.ins)
+            pairs = itertools.permutations((v for v in operands if program.size(v) == size), 2)
+            return _IN_KERNEL if any(self._is_branch_of(*pair) for pair in pairs) else None
         if node.name == ops.ADD_GRADIENTS:
             return _OF_GRADIENTS if self.unrelated(graph, node) else None
         if node.name == ops.MUL:
@@ -178,6 +194,17 @@ class Reasons:
         if len(terms) > 1 and any(_is_summed(program, *stack) for stack in stacks):
             return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
         return None
+
+    def _is_branch_of(self, branch: Value, stream: Value, depth: int = 4) -> bool:
+        """Whether it comes from the stream by real work, here or before their body got them."""
+        trace, program, origin = self.trace, self.program, root(self.trace, stream)
+        if passes_gradient(program, origin, between(trace, origin, branch), branch):
+            return True
+        inputs = root(trace, branch), origin
+        if depth == 0 or not self._givers.keys() >= set(inputs):
+            return False
+        earlier = zip(*(program.sources[value] for value in inputs), strict=False)
+        return any(self._is_branch_of(one, other, depth - 1) for one, other in earlier)
 
     def _grows(self, stream: Value, factor: Value) -> bool:
         """Whether the factor is a number plus a branch of the stream."""

@@ -14,7 +14,6 @@ All of this is read from the graph's structure, and never from the value of an a
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.carries import Carries
@@ -27,7 +26,7 @@ from jaxreg._depth.model.reasons import (
     ACROSS,
     CONSTANT,
     FOR_STATE,
-    IN_KERNEL,
+    FROM_OUTSIDE,
     INTEGERS,
     LAST_UNADDED,
     NO_GRADIENT,
@@ -117,7 +116,7 @@ def find_sums(trace: Trace, time: Collection[Node]) -> Sums:
     """Scans are opened, unless they are over `time`. Sums in any other body are only listed."""
     search = _Search(trace, time)
     search.graph(trace.graph)
-    return Sums(search.items, search.passed_over)
+    return Sums(search.items, search.listed())
 
 
 class _Search:
@@ -133,7 +132,7 @@ class _Search:
         self._layers: dict[Node, Item] = {}
         self._enclosure = Enclosure(trace, self._layers)
         self._carries = Carries(trace, time)
-        self._reasons = Reasons(trace, self._carries)
+        self._reasons = Reasons(trace)
 
     def graph(self, graph: Graph) -> list[Item]:
         items: list[Item] = []
@@ -156,6 +155,12 @@ class _Search:
         if items:
             self.items[graph] = items
         return items
+
+    def listed(self) -> list[tuple[Node, str]]:
+        """A sum is met before its carries, which may give it a gate or a better reason."""
+        settled = {node for node, reason in self.passed_over if reason != FROM_OUTSIDE}
+        settled.update(self._gated_earlier)
+        return [own for own in self.passed_over if own[1] != FROM_OUTSIDE or own[0] not in settled]
 
     def _opened(self, graph: Graph, node: Node) -> Node | None:
         self._reasons.note_givers(graph, node)
@@ -189,7 +194,7 @@ class _Search:
         elif node.name in (ops.SUB, ops.SCATTER_ADD, ops.SCATTER_SUB):
             readings = [(node.ins[0], len(node.ins) - 1)]
         else:
-            if reason := self._disguised(graph, node):
+            if reason := self._reasons.disguised(graph, node):
                 self.passed_over.append((node, reason))
             return None
         reasons = []
@@ -329,11 +334,3 @@ class _Search:
             return False
         other = [origin in self._origins(value) for value in node.ins].index(False)
         return any(map(self.program.does_work, needed_alone(self.trace, graph, node, other)))
-
-    def _disguised(self, graph: Graph, node: Node) -> str | None:
-        """Why a node that is no addition is listed, if it may stand for a residual sum."""
-        if node.name in ops.UNCOUNTED:
-            pairs = itertools.permutations(enumerate(node.ins), 2)
-            readings = (self._reading(graph, node, i, other, node) for (i, _), (_, other) in pairs)
-            return IN_KERNEL if any(isinstance(own, Sum) for own in readings) else None
-        return self._reasons.disguised(graph, node)

@@ -137,11 +137,40 @@ def fused(h, y):
 fused.defjvps(lambda t, *_: t, lambda t, *_: t)
 
 
+def added_by_kernel(h, y):
+    return jax.pure_callback(np.add, jax.typeof(h), h, y)
+
+
+with_rule = jax.custom_jvp(added_by_kernel)
+with_rule.defjvps(lambda t, *_: t, lambda t, *_: t)
+
+
+def handing_on(add):
+    """The last branch is left out, so that only the sum inside the scan can be listed."""
+
+    def step(carry, w):
+        h = add(*carry)
+        return (h, f(h, w), w[0]), None
+
+    return lambda x: lax.scan(step, (x, jnp.zeros_like(x), W[0]), OTHERS)[0][0]
+
+
+def handing_on_in_while_loop(x):
+    step = lambda carry: (h := carry[0] + carry[1], f(h), carry[2] + 1)  # noqa: E731
+    return lax.while_loop(lambda carry: carry[2] < 3, step, (x, jnp.zeros_like(x), 0))[0]
+
+
 DISGUISED = [
+    (lambda x: with_rule(x, f(x)), "a kernel takes both"),
+    (handing_on(lambda h, y, _: with_rule(h, y)), "a kernel takes both"),
+    (handing_on(lambda h, y, bias: h + (y + bias)), "before the step or the call"),
+    (handing_on(lambda h, y, _: h + y * jax.nn.sigmoid(h)), "before the step or the call"),
+    (handing_on_in_while_loop, "before the step or the call"),
+    (lambda x: lax.map(lambda own: own[0] + own[1], (x, f(x))), "before the step or the call"),
     (lambda x: jnp.stack([x, f(x)]).sum(0), "stacked and then summed"),
     (lambda x: (jnp.stack([x, f(x)], -1) * W[0, :2]).mean(-1), "stacked and then summed"),
     (lambda x: fused(x, f(x)), "before the step or the call"),
-    (lambda x: jax.pure_callback(np.add, jax.typeof(x), x, f(x)), "a kernel takes both"),
+    (lambda x: added_by_kernel(x, f(x)), "a kernel takes both"),
 ]
 
 
