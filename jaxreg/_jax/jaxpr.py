@@ -376,6 +376,12 @@ def summed_axes(name: str, params: Params) -> list[tuple[int, ...]]:
     return [(axis,) for axis in params["axes"]] if name == REDUCE_SUM else []
 
 
+def device_axes(name: str, params: Params) -> set[str]:
+    """The named axes across which a collective combines."""
+    axes = params.get("axes", params.get("axis_name")) if name in COLLECTIVES else ()
+    return {axis for axis in (axes if isinstance(axes, tuple) else [axes]) if isinstance(axis, str)}
+
+
 def fills_with_number(params: Params) -> bool:
     """Whether a gather gives neither 0 nor NaN for an index that is out of bounds."""
     fill = params["fill_value"]

@@ -52,6 +52,7 @@ class Runner:
                 compute = functools.partial(self._unit, plan, step, gate)
                 has_effects = any(node.has_effects for node in step.nodes)
                 steps.append(Step(step.ins, step.outs, compute, step.checkpoints, has_effects))
+                steps += (self._held(plan, own, gates) for own in self._pooled(plan, step, gate))
             elif step in plan.inner:
                 inner = plan.inner[step]
                 first = plan.gates.index(inner.gates[0])
@@ -64,11 +65,20 @@ class Runner:
             else:
                 steps.append(Step.of(step))
             for value in filter(plan.holds.__contains__, step.outs):
-                steps.append(self._held(plan, value, plan.holds[value], gates))
+                steps.append(self._held(plan, plan.holds[value], gates))
         return steps
 
-    def _held(self, plan: Plan, value: Value, write: Piece, gates: Gates) -> Step:
-        """State that the trunk computes stays as it was, unless all its branches ran."""
+    def _pooled(self, plan: Plan, unit: Unit, gate: Gate) -> list[Piece]:
+        """The state that devices with one row each share, though perhaps not all of them."""
+        batch = self.division.model.batch if gate.kept is not None and gate.kept.ndim else None
+        if batch is None or batch.rows > 1:
+            return []
+        pieces = (plan.leaves.pieces.gated[v]._replace(old=old) for v, old in unit.writes.items())
+        return [piece for piece in pieces if batch.pooled_over(piece.value)]
+
+    def _held(self, plan: Plan, write: Piece, gates: Gates) -> Step:
+        """State that has been computed stays as it was, unless all its branches ran."""
+        value = write.value
 
         def compute(frame: Frame) -> Arrays:
             new = jnp.asarray(frame[value])
@@ -81,8 +91,11 @@ class Runner:
             if layout := batch.by_example(value):
                 both = (layout.to_rows(own, batch.rows) for own in (new, old))
                 return [layout.from_rows(where_kept(jnp.stack(kept).all(0), *both), new.ndim)]
-            mapped = mapped_axes(new, self.options.axis_name)
-            counts = most_anywhere(jnp.stack(kept).sum(1), mapped)
+            counts = jnp.stack(kept).sum(1)
+            if batch.rows == 1 and (pooled := batch.pooled_over(value)):
+                counts = lax.pmax(counts, pooled)
+            else:
+                counts = most_anywhere(counts, mapped_axes(new, self.options.axis_name))
             return [jnp.where(counts.all(), new, old)]
 
         return Step([value, write.old], [value], compute)

@@ -632,6 +632,24 @@ def test_a_device_with_one_row_drops_it_though_other_devices_keep_theirs(mode):
     assert_close(state["mean"], jnp.full(4, f(X).mean()))
 
 
+@pytest.mark.parametrize("mode", ["row", "subset"])
+def test_a_device_with_one_row_keeps_its_count_and_a_cache_behind_tensor_parallelism(mode):
+    def model(h, state):
+        y, count = lax.psum(f(h), "model"), state["count"] + 1
+        mean = state["mean"] + (y - state["mean"]) / count[:, None, None]
+        return h + f(y), {"mean": mean, "count": count, "synced": lax.pmean(y.mean(), "data")}
+
+    def on_device(x, kept):
+        state = {"mean": jnp.zeros_like(x), "count": jnp.ones(1), "synced": jnp.zeros(())}
+        return subset(model, x, mode=mode, gates=kept, state=state, axis_name="data")[1]
+
+    on_mesh = jax.vmap(jax.vmap(on_device, (0, None), axis_name="model"), axis_name="data")
+    state = jax.jit(on_mesh)(jnp.stack([X, X], 1)[:, :, None], HALF[:, None, None])
+    assert_close(state["mean"][:, 0, 0], factors(HALF, 0.0) * f(X))
+    assert_close(state["count"][:, 0, 0], 1.0 + HALF)
+    assert_close(state["synced"], jnp.full((4, 2), 2 * f(X).mean()))
+
+
 @pytest.mark.parametrize(("impl", "rows"), [("threefry2x32", "apart"), ("rbg", "mixed")])
 def test_a_key_for_each_example_is_apart_only_if_it_draws_alone(impl, rows):
     def model(x):
