@@ -65,7 +65,7 @@ def kept_steps(trace: Trace, scan: Node, plan: Plan, is_one_group: bool) -> Kept
     program, body, (unit,) = trace.program, plan.graph, plan.units
     _, carry, _ = scan.scan.operands(body.inputs)
     trunk = [step for step in plan.order if isinstance(step, Node)]
-    if plan.holds:
+    if plan.holds or any(old in program.maker for old in unit.writes.values()):
         return Obstacle.STATE
     if any(node.has_effects for node in trunk):
         return Obstacle.NEEDED
