@@ -27,6 +27,7 @@ LAST_UNADDED = (
 )
 _STACKED = "the terms are stacked and then summed, and not added with +"
 FOR_STATE = "only the state needs it, and not the result"
+MEMORY = "it updates some entries of an array in the state"
 _IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"
 SMALLER = "the shortcut is smaller than the sum, as a mean is, or an input that an ensemble shares"

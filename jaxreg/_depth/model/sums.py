@@ -20,6 +20,7 @@ from jaxreg._depth.model.carries import Carries
 from jaxreg._depth.model.enclosure import Enclosure
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
+from jaxreg._depth.model.memories import memories_of
 from jaxreg._depth.model.paths import between, needed_alone, onwards, root, source_of
 from jaxreg._depth.model.readers import other_use
 from jaxreg._depth.model.reasons import (
@@ -29,6 +30,7 @@ from jaxreg._depth.model.reasons import (
     FROM_OUTSIDE,
     INTEGERS,
     LAST_UNADDED,
+    MEMORY,
     NO_GRADIENT,
     NO_WORK,
     OTHER_WORK,
@@ -132,6 +134,7 @@ class _Search:
         self._layers: dict[Node, Item] = {}
         self._enclosure = Enclosure(trace, self._layers)
         self._carries = Carries(trace, time)
+        self._memories = memories_of(trace)
         self._reasons = Reasons(trace)
 
     def graph(self, graph: Graph) -> list[Item]:
@@ -255,6 +258,8 @@ class _Search:
             if passes_gradient(self.program, origin, direct, branch):
                 if use := other_use(trace, node.outs[0], origin, branch):
                     return use
+                if any(own.is_updated_by(node, origin, direct) for own in self._memories):
+                    return MEMORY
                 read = onwards(
                     origin, [n for n in direct if not self._conditions(graph, n, origin)]
                 )

@@ -935,3 +935,50 @@ def test_a_second_trace_that_fails_does_not_rewind_linens_random_streams():
         lambda block: block(X),
     )
     assert_close(*(Block().apply({}, run, method=twice, rngs={"dropout": KEY}) for run in runs))
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize("rule", ["set", "add"])
+def test_an_update_of_a_memory_in_a_shared_array_is_no_residual(rule, is_scanned):
+    def layer(carry, own):
+        (h, memories), (w, i) = carry, own
+        keys, old = h @ w, memories[i]
+        if rule == "set":
+            memories = memories.at[i].set(old + keys.mT @ (h - keys @ old) / 8)
+        else:
+            memories = memories.at[i].add(keys.mT @ (h - keys @ old) / 8)
+        return (h + f(keys @ old, w.T), memories), None
+
+    def model(h, state):
+        if is_scanned:
+            return lax.scan(layer, (h, state), (WEIGHTS, jnp.arange(3)))[0]
+        for i, w in enumerate(WEIGHTS):
+            (h, state), _ = layer((h, state), (w, i))
+        return h, state
+
+    state = normal(3, 4, 4, 4)
+    table = find_residuals(model, X, state=state)
+    assert len(table) == 3 and "updates some entries" in str(table) and "still writes" in str(table)
+    got = gated(model, X, state=state, gates=[True] * 3, scaling="none")
+    assert_close(got, model(X, state), 1e-4)
+
+
+def test_a_scanned_branch_may_write_its_input_and_then_its_keys_to_a_cache():
+    def layer(h, own):
+        w, cache = own
+        cache = cache.at[:, 0].set(jnp.tanh(h[:, 0])).at[:, 1].set(jnp.tanh(h[:, 0]) @ w)
+        return h + f(h @ cache), cache
+
+    model = lambda h, state: lax.scan(layer, h, (WEIGHTS, state))  # noqa: E731
+    run = lambda x, state: gated(model, x, state=state, gates=GATES)  # noqa: E731
+    state = normal(3, 4, 4, 4)
+    assert_close(jax.jit(run)(X, state), run(X, state))
+
+
+def test_a_streaming_encoder_keeps_its_gates_though_its_result_goes_through_a_buffer():
+    def model(x, state):
+        h = x + f(x + state["last"])
+        frames = state["frames"].at[0].set(h)
+        return f(frames.mean(0)), {"last": x, "frames": frames}
+
+    assert len(find_residuals(model, X, state={"last": X, "frames": normal(3, 4, 4, 4)})) == 1
