@@ -64,7 +64,8 @@ ROUNDS = {FLOOR, "ceil", "round"}
 ROUNDINGS = ROUNDS | {SIGN}
 # Of a random step, such functions make the level of a schedule.
 CURVES = {SQRT, "rsqrt", "pow", EXP, "exp2", "expm1", LOG, "log1p", LOGISTIC, "sin", "cos"}
-RANKINGS = {SORT, "top_k", "argmax", "argmin"}
+FINDS_PLACE = {"argmax", "argmin"}
+RANKINGS = {SORT, "top_k", *FINDS_PLACE}
 POISSON = "random_poisson"  # From JAX 0.12.2. It draws counts, where the others are continuous.
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma", POISSON}
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
@@ -78,7 +79,7 @@ POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_w
 CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.
-TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", "argmax", "argmin", MATMUL}
+TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", MATMUL, *FINDS_PLACE}
 TOTALS |= {"psum", "psum_invariant", "pmax", "pmin"}  # Under vmap, these reduce an axis.
 # These combine the same entry of several devices, which may hold other examples there.
 COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
@@ -549,7 +550,7 @@ def _each(rule: _Rule, *names: str) -> dict[str, _Rule]:
 _RULES: dict[str, _Rule] = {
     **_each(_in_place(lambda *_: ()), *ELEMENTWISE, *NEWER, *COLLECTIVES),
     **_each(_all_gather, "all_gather", "all_gather_invariant"),
-    **_each(_removing("axes"), "argmax", "argmin", *_REDUCTIONS),
+    **_each(_removing("axes"), *FINDS_PLACE, *_REDUCTIONS),
     **_each(_removing("dimensions"), SQUEEZE, "reduce"),
     **_each(_along("axis"), *CUMULATIVE),
     **_each(_along("axis"), "split", "top_k"),

@@ -82,6 +82,8 @@ def bounds_of(program: Program, node: Node, value: Value, operands: list[Bounds]
         ends = [low + ones, high + ones] if 0 <= low <= high < ones & -ones else list(widest)
     elif name == ops.REMAINDER and low >= 0 and operands[1][0] > 0 and dtype.kind in "iu":
         ends = [0, operands[1][1] - 1]
+    elif name in ops.FINDS_PLACE:
+        ends = [0, max(program.shape(node.ins[0])) - 1]
     elif name == ops.BITCAST and program.is_inexact(value):
         source = program.types[node.ins[0]].dtype
         is_positive = source.kind == "u" and high < 2 ** (8 * dtype.itemsize - 1)

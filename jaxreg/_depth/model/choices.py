@@ -25,7 +25,7 @@ Case = TypeVar("Case")
 _SMALL = 2**16  # Entries. A larger table is not read.
 # The entry with which one operand settles the result.
 _DECISIVE = {ops.MUL: 0, ops.DIV: 0, ops.AND: 0, ops.MIN: 0, ops.OR: 1, ops.MAX: 1}
-_CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.REMAINDER, ops.AND}
+_CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.AND}
 
 
 def _makes_features(program: Program, node: Node) -> bool:
@@ -117,7 +117,8 @@ class Choices:
             is_chosen = [case in self.values or case not in self.drawn for case in sources[1:]]
         combine = any if name in (ops.ADD, ops.SUB, ops.MUL, ops.SELECT) else all
         is_one_bit = name == ops.SHIFT_RIGHT and self._facts(value)[0] == (0, 1)
-        is_cut = name in _CHOOSES or is_rounded or is_one_bit or self._is_clipped(value)
+        is_digit = is_one_bit or (name == ops.REMAINDER and is_whole)
+        is_cut = name in _CHOOSES or is_rounded or is_digit or self._is_clipped(value)
         return is_cut or combine(is_chosen)
 
     def _is_switch(self, choice: Value) -> bool:

@@ -8,7 +8,7 @@ from jax import lax, random
 import jaxreg
 from jaxreg._depth.model.masks import masked_sums
 from jaxreg.analysis import find_residuals
-from tests.depth.model.common import W, X, f, gated
+from tests.depth.model.common import DT, W, X, f, gated
 from tests.helpers import KEY
 
 HERE = r"test_masks\.py:\d+"
@@ -205,6 +205,8 @@ NOT_MASKS = {
     "a noise level": lambda x: x + f(x) * jnp.sqrt(random.randint(KEY, (4, 1, 1), 0, 1000)),
     "from a schedule": lambda x: x + f(x) * jnp.cumprod(W[0])[random.randint(KEY, (4, 1, 1), 0, 4)],
     "a time that is never zero": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 1, 9) / 9,
+    "evenly spread times": lambda x: x + f(x) * ((random.uniform(KEY) + DT) % 1)[:, None, None],
+    "a drawn scale": lambda x: x + f(x) * (random.categorical(KEY, W) + 0.5)[:, None, None],
     "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
     "of a modality": lambda x: x @ W + ((h := x @ W.T) + f(h)) * random.bernoulli(KEY),
     "before the block": lambda x: (h := drop_path(x)) + f(h),
