@@ -8,7 +8,7 @@ may be scaled or go through dropout, since a factor before those equals a factor
 import collections
 from collections.abc import Collection
 
-from jaxreg._depth.model.graph import HAND_ON, Node, Value
+from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.paths import is_plain_zero, root, unscaled
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -79,6 +79,13 @@ class Carries:
         """Whether its first result holds each entry of the value, times some factor."""
         if node.name == ops.DROPOUT:
             return self.trace.from_x.intersection(node.ins) == {value}
+        if node.name in ops.CASTS and _is_coarse(self.program, node):
+            return False
         cases = set(node.ins[1:]) - {value} if node.name == ops.SELECT else ()
         has_no_offset = all(is_plain_zero(self.program, case) for case in cases)
         return bool(node.outs) and unscaled(self.trace, node.outs[0]) == value and has_no_offset
+
+
+def _is_coarse(program: Program, cast: Node) -> bool:
+    """Whether it quantises, so that a factor before it would change more than the rounding."""
+    return cast.name != ops.CONVERT or program.types[cast.outs[0]].dtype.itemsize < 2

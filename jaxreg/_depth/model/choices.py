@@ -1,26 +1,22 @@
-"""Says which nodes may zero or replace whole examples, by a random draw of the model's own.
+"""Says which values are random choices of the model's own, and what can be proved of each.
 
 A *choice* is any value that comes from random bits through a comparison, a rounding, a clip, a sort
-or the like. A node drops examples if a choice scales or selects its other operand, and varies along
-no axis but the batch. It is harmless only if `bounds` on its value show that it always keeps, as
-those of a DropPath at rate 0 do.
+or the like. Its facts are `bounds` on its value, and the axes along which it may vary.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from jaxreg._depth.model.bounds import Bounds, bounds_of, range_of
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
-from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.steps import constant
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-BatchAxis = Callable[[Value], int | None]  # None where the examples were lost track of.
 Case = TypeVar("Case")
 _SMALL = 2**16  # Entries. A larger table is not read.
 # The entry with which one operand settles the result.
@@ -40,37 +36,19 @@ def _made_from(program: Program, value: Value) -> Sequence[Value]:
     return [node.bodies[0].outputs[node.outs.index(value)]] if node else program.sources[value]
 
 
-def _stacked_parts(program: Program, value: Value) -> tuple[int, list[Value]]:
-    """The axis along which it is a stack, and its parts. What a scan stacks counts as one part."""
-    value = source_of(program, value, ops.RELABELS | ops.CASTS)
-    node = program.made_by(value, *ops.JOINS, ops.SCAN)
-    if node is None or node.name == ops.SCAN:
-        return 0, [value] if node and node.outs.index(value) >= node.scan.carried else []
-    axis, parts = ops.joined_axis(node.name, node.params), []
-    for part in node.ins:
-        if node.name == ops.STACK or program.shape(part)[axis] == 1:
-            parts.append(part)
-        elif (inner := _stacked_parts(program, part))[0] == axis and inner[1]:
-            parts += inner[1]
-        else:
-            return axis, []
-    return axis, parts
-
-
 class Choices:
     """What is `drawn` from random bits, and which of those values are choices, its `values`."""
 
-    def __init__(self, trace: Trace, batch_axis: BatchAxis) -> None:
-        self._trace, self._batch_axis = trace, batch_axis
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
         program = self._program = trace.program
-        self._bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
-        self._is_batched = any(len(program.shape(value)) > 1 for value in trace.x)
-        self._examples = max((own[0] for own in map(program.shape, trace.x) if own), default=1)
-        self.drawn: set[Value] = set(self._bits)
-        self.values = {value for value in self._bits if program.made_by(value, ops.POISSON)}
+        self.bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
+        self.examples = max((own[0] for own in map(program.shape, trace.x) if own), default=1)
+        self.drawn: set[Value] = set(self.bits)
+        self.values = {value for value in self.bits if program.made_by(value, ops.POISSON)}
         self._switches: set[Value] = set()  # The choices that are made from yes or no alone.
         self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
-        found, values = 0, sorted(program.downstream(self._bits) - self._bits)
+        found, values = 0, sorted(program.downstream(self.bits) - self.bits)
         while found < len(self.drawn):  # A step of a scan may read what the last one drew.
             found = len(self.drawn)
             for value in values:
@@ -116,7 +94,7 @@ class Choices:
         if name == ops.SELECT and sources[0] in self.values:  # One fixed case is enough.
             is_chosen = [case in self.values or case not in self.drawn for case in sources[1:]]
         combine = any if name in (ops.ADD, ops.SUB, ops.MUL, ops.SELECT) else all
-        is_one_bit = name == ops.SHIFT_RIGHT and self._facts(value)[0] == (0, 1)
+        is_one_bit = name == ops.SHIFT_RIGHT and self.facts(value)[0] == (0, 1)
         is_digit = is_one_bit or (name == ops.REMAINDER and is_whole)
         is_cut = name in _CHOOSES or is_rounded or is_digit or self._is_clipped(value)
         return is_cut or combine(is_chosen)
@@ -128,15 +106,15 @@ class Choices:
             return True
         if node is None or node.name not in (*ops.ROUNDINGS, ops.REMAINDER):
             return False
-        low, high = self._facts(choice)[0]
+        low, high = self.facts(choice)[0]
         return high - low <= 1
 
     def _is_clipped(self, value: Value) -> bool:
         """Whether it is a smooth gate for each example, all of whose values below zero become 0."""
         program, node = self._program, self._program.made_by(value, ops.MAX, ops.CLAMP)
-        if node is None or program.size(value) > self._examples:
+        if node is None or program.size(value) > self.examples:
             return False
-        bounds = [self._facts(own)[0] for own in node.ins[:2]]
+        bounds = [self.facts(own)[0] for own in node.ins[:2]]
         return (0, 0) in bounds and min(bounds)[0] < 0
 
     def _may_hold_masks(self, table: Value) -> bool:
@@ -150,134 +128,13 @@ class Choices:
 
     def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
         """The cases that a flag such as `training` may pick. None if it is no single number."""
-        (low, high), axes = self._facts(switch)
+        (low, high), axes = self.facts(switch)
         return () if axes else cases[max(int(low), 0) : max(int(high), 0) + 1]
 
-    def mask_on_factor(self, value: Value, depth: int = 8) -> Node | None:
-        """The node that drops a factor of the branch, as in `keep * scale(condition) * f(h)`."""
-        node = self._program.made_by(value, ops.MUL, ops.DIV, ops.SELECT, *ops.KEEPS_NUMBERS)
-        if node is None or not depth or self.drops(node):
-            return node if depth else None
-        factors = {ops.MUL: node.ins, ops.SELECT: []}.get(node.name, node.ins[:1])
-        return next(filter(None, (self.mask_on_factor(v, depth - 1) for v in factors)), None)
-
-    def drops(self, node: Node) -> bool:
-        """Whether the node may zero or replace whole examples of its other operand."""
-        if node.name in ops.UPDATES:  # As in y.at[some_examples].set(0).
-            others = len(self._program.shape(node.outs[0])) - 1
-            is_whole = len(self._program.links(node)) == others
-            base, _, rows = ops.update_operands(node.name, node.ins)
-            # Or as in zeros.at[some_examples].set(y).
-            is_some = self._program.size(rows) < self._program.size(base)
-            is_fixed = rows not in self._trace.from_x or (
-                is_some and base not in self._trace.from_x
-            )
-            return is_whole and is_fixed and self.picks_examples(node)
-        if not self._trace.from_x.issuperset(self.picks_among(node)):
-            return True  # As in stack([zeros, y])[index].
-        is_product = node.name in ops.PRODUCTS
-        if not (is_product or node.name in (ops.SELECT, ops.COND)):
-            return False
-        if not node.outs or node.outs[0] in self.drawn:
-            return False
-        fixed = [case for case in node.ins[1:] if case not in self._trace.from_x]
-        if node.name == ops.SELECT and any(self._facts(case)[0] != (0, 0) for case in fixed):
-            return False  # It puts in a null embedding, or masks attention scores.
-        if node.name == ops.COND and all(
-            self._program.flops(filter(self._trace.reads_x, arm.nodes)) for arm in node.bodies
-        ):
-            return False  # It picks one of several branches, and drops none.
-        for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
-            if choice not in self.values:
-                continue
-            (low, high), own = self._facts(choice)
-            axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
-            if is_product and len(axes) < len(own):
-                continue  # It varies along an axis that is summed over.
-            if is_product:
-                is_sign = (low, high) == (-1, 1)
-                may_drop = low <= 0 <= high and not is_sign
-            else:
-                may_drop = low != high
-            shape = self._program.shape(node.outs[0])
-            is_whole = axes <= self._axes_of_examples(node)
-            # If `x` is one vector, a mask with as many entries is dropout.
-            is_larger = self._is_batched or math.prod(shape[a] for a in axes) < math.prod(shape)
-            if may_drop and is_whole and is_larger:
-                return True
-        return False
-
-    def _axes_of_examples(self, node: Node) -> set[int]:
-        """That of the batch, and those that `vmap` puts before it, for an ensemble's members."""
-        axis, mapped = self._batch_axis(node.outs[0]), ops.vmaps_around(node.path)
-        return set(range(mapped + 1)) if axis is None else {axis, *range(min(axis, mapped))}
-
-    def is_map_of_masks(self, node: Node) -> bool:
-        """Whether it is a `lax.map` over the batch, or one over chunks that share their masks."""
-        if node.name != ops.SCAN or not node.outs or node.scan.carried:
-            return False
-        slices = node.scan.operands(node.bodies[0].inputs)[2]
-        varying = self._program.downstream(set(slices) - self._trace.from_x, stop=node.outs)
-        is_shared = self._bits.isdisjoint(varying) and self.drawn.isdisjoint(slices)
-        return is_shared or not self._batch_axis(node.outs[0])
-
-    def picks_examples(self, update: Node) -> bool:
-        """Whether it writes to a random subset of the batch, as DINOv2's blocks do."""
-        base, indices, _ = ops.update_operands(update.name, update.ins)
-        linked = {link.outs[0] for link in self._program.links(update)}
-        is_random = not self.drawn.isdisjoint(indices) or self.is_shuffled(base)
-        return is_random and (self._batch_axis(update.outs[0]) or 0) not in linked
-
-    def is_shuffled(self, value: Value) -> bool:
-        """Whether it holds some or all of the examples, in a random order."""
-        program = self._program
-        while node := program.made_by(value, *ops.KEEPS_NUMBERS, *ops.PICKS):
-            value = node.ins[0]
-            is_lookup = node.name in ops.LOOKUPS and value in self._trace.from_x
-            if is_lookup and self._chosen_axes(node, 0) == {self._batch_axis(value) or 0}:
-                return True
-        return False
-
-    def picks_layers(self, node: Node) -> bool:
-        """Whether it looks up some parts of a stack of weights at random, and not all of them."""
-        if node.name not in ops.LOOKUPS or node.outs[0] in self._trace.from_x:
-            return False
-        program, stack = self._program, node.ins[0]
-        is_sliced = stack not in program.maker and any(
-            program.shape(whole) != program.shape(stack) for whole in program.sources[stack]
-        )
-        is_some = len(program.shape(stack)) > 2 and program.size(node.outs[0]) < program.size(stack)
-        return is_some and not is_sliced and self._chosen_axes(node, 0) == {0}
-
-    def picks_among(self, node: Node) -> list[Value]:
-        """The parts of a stack, if a choice picks one of them for each example or for all."""
-        if node.name not in (*ops.LOOKUPS, *ops.PRODUCTS) or self.values.isdisjoint(node.ins):
-            return []
-        for place, stack in enumerate(node.ins):
-            axis, parts = _stacked_parts(self._program, stack)
-            if len(parts) and stack in self._trace.from_x - self.drawn:
-                chosen = self._chosen_axes(node, place)
-                if chosen - {self._batch_axis(stack)} == {axis}:
-                    return parts
-        return []
-
-    def _chosen_axes(self, node: Node, place: int) -> set[int]:
-        """The axes of that operand along which the node looks up a choice, or meets its changes."""
-        program, chosen = self._program, set[int | None]()
-        links = [link.ins for link in program.links(node)]
-        for i, choice in enumerate(node.ins):
-            if i != place and choice in self.values:
-                pairs = (*links, *ops.summed_axes(node.name, node.params))
-                chosen |= {own[place] for own in pairs if own[i] in self._facts(choice)[1]}
-                if node.name in ops.LOOKUPS:
-                    rank = len(program.shape(node.ins[place]))
-                    chosen |= set(range(rank)) - {own[place] for own in links}
-        return {axis for axis in chosen if axis is not None}
-
-    def _facts(self, choice: Value) -> tuple[Bounds, frozenset[int]]:
+    def facts(self, choice: Value) -> tuple[Bounds, frozenset[int]]:
         """Its bounds, and the axes along which it may vary. Each value is visited once."""
         program, facts = self._program, dict[Value, _Facts]()
-        stop = self._bits | (self._trace.from_x - self.drawn)
+        stop = self.bits | (self._trace.from_x - self.drawn)
         for value in sorted(program.upstream([choice], stop)):
             node, sources = program.maker.get(value), program.sources[value]
             axes = frozenset(a for a, size in enumerate(program.shape(value)) if size > 1)

@@ -1,6 +1,6 @@
 """Finds the branches that the model already keeps or drops whole, by a random draw of its own.
 
-A gate on such a branch would drop its rows twice. How the draw is made does not matter. `choices`
+A gate on such a branch would drop its rows twice. How the draw is made does not matter. `drops`
 says which nodes may zero or replace whole examples. A branch is dropped by one if all that passes
 from its origin to its sum goes through such a node, or if the node chooses between the layer and
 what came before it.
@@ -10,7 +10,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxreg._depth.model.choices import BatchAxis, Choices
+from jaxreg._depth.model.drops import BatchAxis, Drops
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, is_times_zero, root
 from jaxreg._depth.model.sums import Sum, Sums, find_sums
@@ -22,16 +22,16 @@ from jaxreg._jax.marks import read_marks
 
 def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
     """For each sum whose branch the model drops by itself, the node that does so."""
-    choices = Choices(trace, batch_axis)
-    if not choices.values:
+    drops = Drops(trace, batch_axis)
+    if not drops.choices.values:
         return {}
-    masks = dict(_drawn_layers(trace, sums, choices))
+    masks = dict(_drawn_layers(trace, sums, drops))
     # A mask on a whole layer, as in LayerDrop, drops every branch in it.
-    layers = dict(pair for graph in sums.items for pair in _masked_layers(trace, graph, choices))
+    layers = dict(pair for graph in sums.items for pair in _masked_layers(trace, graph, drops))
     for item in itertools.chain.from_iterable(sums.items.values()):
         if isinstance(item, Sum):
-            later = (layers.get(own) or choices.mask_on_factor(own.outs[0]) for own in item.later)
-            mask = layers.get(item.node) or _mask_in_branch(trace, item, choices)
+            later = (layers.get(own) or drops.mask_on_factor(own.outs[0]) for own in item.later)
+            mask = layers.get(item.node) or _mask_in_branch(trace, item, drops)
             mask = mask or next(filter(None, later), None)
         else:
             mask = layers.get(item)
@@ -40,13 +40,13 @@ def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node
     return masks
 
 
-def _drawn_layers(trace: Trace, sums: Sums, choices: Choices) -> Iterator[tuple[Sum, Node]]:
+def _drawn_layers(trace: Trace, sums: Sums, drops: Drops) -> Iterator[tuple[Sum, Node]]:
     """The sums that run a random subset of one stack of layers, as on `weights[drawn]`.
 
     A sum that picks from a stack of its own only chooses an expert, and drops nothing.
     """
     program, runs = trace.program, collections.defaultdict(list)
-    lookups = {v: node for v, node in program.maker.items() if choices.picks_layers(node)}
+    lookups = {v: node for v, node in program.maker.items() if drops.picks_layers(node)}
     for found, _ in sums.in_order(trace.graph) if lookups else ():
         for value in program.upstream(weights_of(trace, found.path)).intersection(lookups):
             runs[lookups[value].ins[0]].append((found, lookups[value]))
@@ -66,80 +66,87 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
     return list(dict.fromkeys(line.source for line in lines))
 
 
-def _mask_in_branch(trace: Trace, found: Sum, choices: Choices) -> Node | None:
-    if found.node.name in ops.SCATTERS and choices.picks_examples(found.node):
+def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
+    if found.node.name in ops.SCATTERS and drops.picks_examples(found.node):
         return found.node
+    by_place = filter(drops.masks_by_place, found.path if drops.is_shuffled(found.origin) else ())
+    if mask := next(by_place, None):
+        return mask
     # A mask that the shortcut has too, as on a condition that is dropped, drops no branch.
     held = {node.outs[0] for node in between(trace, found.origin, found.shortcut)}
     starts = {value for value in held if root(trace, value) == found.origin} | {found.origin}
     nodes = [node for node in found.path if starts.isdisjoint(node.outs)]
-    return _masks_along(trace, nodes, starts, choices).get(found.branch)
+    return _masks_along(trace, nodes, starts, drops).get(found.branch)
 
 
 def _masks_along(
-    trace: Trace, nodes: Sequence[Node], starts: Iterable[Value], choices: Choices
+    trace: Trace, nodes: Sequence[Node], starts: Iterable[Value], drops: Drops
 ) -> dict[Value, Node]:
     """A value is masked if every way to it is, or if a switch may pick a way that is."""
     reached, masks = set(starts), dict[Value, Node]()
     for node in nodes:
-        ways = [value for value in node.ins if value in reached and value not in choices.drawn]
+        ways = [
+            value for value in node.ins if value in reached and value not in drops.choices.drawn
+        ]
         if not ways or is_times_zero(trace.program, node):
             continue
         reached.update(node.outs)
-        if len(set(ways)) == 1 and choices.drops(node):
+        if len(set(ways)) == 1 and drops.is_drop(node):
             masks |= dict.fromkeys(node.outs, node)
         elif all(value in masks for value in ways):
             masks |= dict.fromkeys(node.outs, masks[ways[0]])
         elif node.name == ops.MUL:
-            factors = (masks.get(value) or choices.mask_on_factor(value) for value in node.ins)
+            factors = (masks.get(value) or drops.mask_on_factor(value) for value in node.ins)
             if mask := next(filter(None, factors), None):
                 masks[node.outs[0]] = mask
         elif node.name == ops.DIV and node.ins[0] in masks:
             masks[node.outs[0]] = masks[node.ins[0]]
         elif node.name == ops.SELECT and not masks.keys().isdisjoint(ways):
-            cases = choices.switched(node.ins[0], node.ins[1:])
+            cases = drops.choices.switched(node.ins[0], node.ins[1:])
             if mask := next(filter(None, map(masks.get, cases)), None):
                 masks[node.outs[0]] = mask
         elif node.name == ops.SUB and node.ins[1] in masks:  # As in y - y * is_dropped.
             if node.ins[0] in masks[node.ins[1]].ins:
                 masks[node.outs[0]] = masks[node.ins[1]]
         else:
-            for body in _opened(node, choices):
+            for body in _opened(node, drops):
                 handed = (v for v in body.inputs if trace.program.sources[v][0] in ways)
-                inner = _masks_along(trace, body.nodes, handed, choices)
+                inner = _masks_along(trace, body.nodes, handed, drops)
                 pairs = zip(node.outs, body.outputs, strict=True)
                 masks |= {out: inner[own] for out, own in pairs if own in inner}
     return masks
 
 
-def _masked_layers(trace: Trace, graph: Graph, choices: Choices) -> Iterator[tuple[Node, Node]]:
+def _masked_layers(trace: Trace, graph: Graph, drops: Drops) -> Iterator[tuple[Node, Node]]:
     """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`.
 
     They lie between the masked operand and a value that the other alternative holds.
     """
     program = trace.program
-    for node in _with_calls(graph, choices):
-        is_written = node.name in ops.UPDATES and choices.picks_examples(node)
-        has_mask = node.name == ops.MUL and any(map(choices.mask_on_factor, node.ins))
-        is_part = node.name == ops.CONCATENATE and any(map(choices.is_shuffled, node.ins))
-        parts = trace.from_x.intersection(choices.picks_among(node))
+    for node in _with_calls(graph, drops):
+        is_written = node.name in ops.UPDATES and drops.picks_examples(node)
+        has_mask = node.name == ops.MUL and any(map(drops.mask_on_factor, node.ins))
+        is_part = node.name == ops.CONCATENATE and any(map(drops.is_shuffled, node.ins))
+        parts = trace.from_x.intersection(drops.picks_among(node))
         # To take the stream after a random step is to drop the later ones.
         scans = (program.made_by(part, ops.SCAN) for part in parts)
         yield from ((scan, node) for scan in scans if scan)
         pairs = list(itertools.permutations(parts, 2))
-        if is_written or has_mask or is_part or choices.drops(node):
-            pairs += _alternatives(trace, node, choices)
+        if is_written or has_mask or is_part or drops.is_drop(node):
+            pairs += _alternatives(trace, node, drops)
         for value, other in pairs:
-            common = program.upstream([other], stop=graph.inputs) & trace.from_x - choices.drawn
+            common = (
+                program.upstream([other], stop=graph.inputs) & trace.from_x - drops.choices.drawn
+            )
             own = program.upstream([value], stop={*common, *graph.inputs})
             held = own & common & program.upstream([other], stop=trace.worked)
             layer = program.downstream(held, stop=graph.outputs) & own - common
             yield from ((program.maker[v], node) for v in layer if v in program.maker)
 
 
-def _alternatives(trace: Trace, node: Node, choices: Choices) -> Iterator[tuple[Value, Value]]:
+def _alternatives(trace: Trace, node: Node, drops: Drops) -> Iterator[tuple[Value, Value]]:
     """Each value that the node may drop, with one that then stands in its place."""
-    data = [v for v in node.ins if v in trace.from_x and v not in choices.drawn]
+    data = [v for v in node.ins if v in trace.from_x and v not in drops.choices.drawn]
     if node.name not in ops.PRODUCTS:
         yield from itertools.permutations(data, 2)
     for value in data:
@@ -150,19 +157,19 @@ def _alternatives(trace: Trace, node: Node, choices: Choices) -> Iterator[tuple[
                 yield other, difference.ins[difference.ins[0] == other]
 
 
-def _with_calls(graph: Graph, choices: Choices) -> Iterator[Node]:
+def _with_calls(graph: Graph, drops: Drops) -> Iterator[Node]:
     """Its nodes, and those of the calls, maps and conditionals in it."""
     for node in graph.nodes:
         yield node
-        for body in _opened(node, choices):
-            yield from _with_calls(body, choices)
+        for body in _opened(node, drops):
+            yield from _with_calls(body, drops)
 
 
-def _opened(node: Node, choices: Choices) -> Sequence[Graph]:
+def _opened(node: Node, drops: Drops) -> Sequence[Graph]:
     """The bodies in which a mask counts as one on the node's results."""
     if node.name == ops.COND:
-        return choices.switched(node.ins[0], node.bodies)
-    return node.bodies if node.name in ops.CALLS or choices.is_map_of_masks(node) else ()
+        return drops.choices.switched(node.ins[0], node.bodies)
+    return node.bodies if node.name in ops.CALLS or drops.is_map_of_masks(node) else ()
 
 
 def _added_to(trace: Trace, value: Value) -> Iterator[Value]:

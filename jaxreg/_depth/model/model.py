@@ -4,7 +4,7 @@
 `enclosure`, `gradients`, `readers`, `memories` and `carries`, and `reasons` says why it passes
 others over. By their `weights`, `scans` sets aside the residuals that are steps in time, `repeats`
 marks those that may be steps, and `conditioning` those that may be none. `levels` chooses among
-those that enclose one another, and `masks` finds those that the model drops by `choices` of its
+those that enclose one another, and `masks` finds those that the model `drops` by `choices` of its
 own. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what

@@ -65,8 +65,13 @@ class Reasons:
                         alone = needed_only_for(self.trace, body, source)
                         self._worked.update([value] if self._some_work(alone) else [])
 
-    def workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str:
+    def workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str | None:
         """Why a sum is none if its branch reads the shortcut, but by a path with no real work."""
+        program = self.program
+        source = source_of(program, node.ins[position], ops.KEEPS_NUMBERS)
+        is_centred = program.size(source) < program.size(node.outs[0])  # By a norm or a softmax.
+        if node.name == ops.SUB and (is_centred or all(map(is_entrywise, path))):
+            return None
         alone = needed_alone(self.trace, graph, node, position)
         if any(self.program.does_work(own) and self.trace.reads_x(own) for own in alone):
             return OTHER_WORK

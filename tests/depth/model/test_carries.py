@@ -43,7 +43,13 @@ def test_a_branch_that_is_handed_on_may_be_scaled_before_it_is_added(name, mode)
     assert_close(*(jax.jit(jax.value_and_grad(loss))(X) for loss in losses))
 
 
-@pytest.mark.parametrize("touch", [jnp.tanh, lambda y: jnp.where(W > 0, y, 1), lambda y: y + W])
+def quantised(y):
+    return y.astype(jnp.float8_e4m3fn).astype(y.dtype)
+
+
+@pytest.mark.parametrize(
+    "touch", [jnp.tanh, quantised, lambda y: jnp.where(W > 0, y, 1), lambda y: y + W]
+)
 def test_a_branch_that_is_handed_on_and_then_changed_in_another_way_is_listed(touch):
     table = find_residuals(functools.partial(touched_before_it_is_added, touch), X)
     assert not table and "before the step or the call" in str(table)

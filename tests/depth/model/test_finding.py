@@ -241,6 +241,7 @@ def added_to_a_ref(h, c):
     ("block", "reason"),
     [
         (lambda h, c: h + jnp.fft.fft2(h).real, "such as by an FFT"),
+        (lambda h, c: h - jnp.fft.fft2(h).real, "such as by an FFT"),
         (lambda h, c: h * (1 + f(h)), "written as h * (1 + f(h))"),
         (lambda h, c: h * (1 + f(h.mean(1)))[:, None], "written as h * (1 + f(h))"),
         (lambda h, c: h + jnp.tanh(h) * f(c), "does not read the shortcut"),

@@ -36,7 +36,35 @@ def straight_through(logit):
     return soft + lax.stop_gradient((soft > 0.5) - soft)
 
 
+def unshuffled(block):
+    def model(x):
+        order = random.permutation(KEY, 4)
+        return block(x, order[:2], lambda rows: rows[order.argsort()], x[order])
+
+    return model
+
+
+def by_shard(block):
+    return lambda x: block(x.reshape(2, 2, 4, 4)).reshape(x.shape)
+
+
 MASKS = {
+    "for each shard": by_shard(lambda h: h + drop_path(f(h), shape=(2, 2, 1, 1))),
+    "for each view": lambda x: (h := jnp.stack([x, -x])) + drop_path(f(h), shape=(2, 4, 1, 1)),
+    "a subset of each shard": by_shard(
+        lambda h: h.at[:, (rows := random.permutation(KEY, 2)[:1])].add(f(h[:, rows]))
+    ),
+    "a subset that is padded and gathered": unshuffled(
+        lambda x, rows, back, _: x + back(jnp.concatenate([f(x[rows]), jnp.zeros((2, 4, 4))]))
+    ),
+    "a subset that is gathered with a fill": unshuffled(
+        lambda x, rows, back, _: (
+            x + f(x[rows]).at[back(jnp.arange(4))].get(mode="fill", fill_value=0)
+        )
+    ),
+    "a fixed mask on a shuffled batch": unshuffled(
+        lambda x, rows, back, h: back(h + f(h) * (jnp.arange(4) < 2)[:, None, None])
+    ),
     "where": lambda x: x + drop_path(f(x)),
     "floor": lambda x: x + floored(f(x)),
     "whole batch": lambda x: x + f(x) * random.bernoulli(KEY),
@@ -217,6 +245,8 @@ NOT_MASKS = {
     "rate 0, compared": lambda x: x + f(x) * (random.bernoulli(KEY, 1.0, (4, 1, 1)) == 1),
     "a smooth gate": lambda x: x + f(x) * concrete(x[:, :1, :1]),
     "one of two scales": lambda x: x + f(x) * jnp.exp(1.0 * random.bernoulli(KEY)),
+    "a batch that is shuffled for a norm": unshuffled(lambda x, rows, back, h: x + back(f(h))),
+    "tokens before the batch": lambda x: (h := x.swapaxes(0, 1)) + drop_path(f(h), shape=(4, 4, 1)),
     "mixup": lambda x: (h := x + f(x)) + h[random.permutation(KEY, 4)],
     "a shuffled batch": lambda x: (h := x[random.permutation(KEY, 4)]) + f(h),
     "a random token of each result": lambda x: jnp.stack([x, x + f(x)])[
@@ -241,6 +271,9 @@ NOT_FOR_THE_REPORT = {
     "scattered into zeros",
 }
 NOT_FOR_THE_REPORT |= {
+    "for each shard",
+    "for each view",
+    "a subset of each shard",
     "in an ensemble",
     "an index into results",
     "an index into branches",
