@@ -321,15 +321,19 @@ class _Lifted:
         self._graphdef, self.state = nnx.split(self._nodes)
 
     def pure(self, state: nnx.State, x: Stream, /, *args: object, **kwargs: object) -> PyTree:
-        self._copies.append(copy := Copy(self._nodes, self._graphdef, state))
-        own = copy.nodes
-        with unchanged_modules(x), unchanged_containers(own):
-            y = self._fn(
-                own.get("module", self._module),
-                x,
-                *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
-                **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
-            )
+        def call(own: dict[str, object]) -> PyTree:
+            with unchanged_modules(x), unchanged_containers(own):
+                return self._fn(
+                    own.get("module", self._module),
+                    x,
+                    *(own.get(f"arg{i}", arg) for i, arg in enumerate(args)),
+                    **{name: own.get(f"={name}", value) for name, value in kwargs.items()},
+                )
+
+        copy = Copy(self._nodes, self._graphdef, state)
+        self._copies.append(copy)
+        y = call(copy.nodes)
+        copy.refuse_single_writes(state, call)
         return y, copy.state()
 
     def write_back(self, state: nnx.State) -> None:

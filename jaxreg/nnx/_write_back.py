@@ -36,6 +36,42 @@ class Copy:
         flat = dict(nnx.to_flat_state(nnx.state(self.nodes)))
         return nnx.from_flat_state({self._name(path, flat): own for path, own in flat.items()})
 
+    def refuse_single_writes(self, old: nnx.State, call: Callable[[Any], object]) -> None:
+        """A Python flag always moves on, so a write that it switches off could be dropped for good.
+
+        `call(nodes)` has run on this copy. If it set a flag, a second trace shows the rest.
+        """
+        if not self._has_new_flags():
+            return
+        given = dict(nnx.to_flat_state(old))
+        once = {path for path, _ in nnx.to_flat_state(changed(old, self.state())) if path in given}
+
+        def call_again() -> None:
+            again = Copy(self.nodes, *nnx.split(self.nodes))
+            before = jax.tree.map(lambda leaf: leaf, again.state())
+            call(again.nodes)
+            once.difference_update(dict(nnx.to_flat_state(changed(before, again.state()))))
+
+        try:
+            jax.eval_shape(call_again)
+        except Exception:  # A function that cannot run twice has no later call to spoil.
+            return
+        if once:
+            raise ValueError(
+                "fn sets a Python attribute, after which it no longer writes "
+                f"{'/'.join(map(str, min(once)[1:]))}. A gate could drop that one write. Make the "
+                "first call without gates, or keep the flag in an nnx.Variable."
+            )
+
+    def _has_new_flags(self) -> bool:
+        pairs = ((self._originals[path], node) for path, node in self._at_first.items())
+        return any(
+            isinstance(value, int) and not _is_same(getattr(original, name, None), value)
+            for original, node in pairs
+            if isinstance(node, nnx.Pytree)
+            for name, value in _attributes(node).items()
+        )
+
     def _name(self, path: Path, flat: Mapping[Any, object]) -> Any:
         first = self._given_paths.get(id(flat[path]), path)
         return path if path in self._given or first in flat else first

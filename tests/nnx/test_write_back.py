@@ -136,3 +136,52 @@ def test_the_table_of_a_module_knows_its_state_and_leaves_it_as_it_was():
     assert [(found.share, found.weights) for found in once] == [(1, "dense/kernel")]
     assert "merges the branches" in str(twice) and not any(found.share for found in twice)
     assert not module["norm"].mean[...].any()
+
+
+def gated_once(change, holder, whole, gate):
+    options = {"rate": 0.0, "mode": "batch", "deterministic": False}
+    if whole:
+        model = lambda own, x: x + branch(change, own, x)  # noqa: E731
+        return ours.gate_residuals(None, model, holder, X, gates=[gate], **options)
+    fn = lambda *args: branch(change, *args)  # noqa: E731
+    return ours.residual(None, fn, holder, X, gate=gate, **options)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("box", [nnx.BatchStat, nnx.data])
+def test_a_dropped_branch_keeps_a_value_that_gains_or_loses_its_variable(box, whole):
+    holder = Holder()
+    holder.mean = box(jnp.full((), 5.0))
+    other = (lambda new: new) if box is nnx.BatchStat else nnx.BatchStat
+    gated_once(sets("mean", lambda own, y: other(own.mean[...] + y)), holder, whole, False)
+    assert holder.mean[...] == 5
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_write_that_a_python_flag_allows_only_once_is_refused(whole):
+    def initialise(own, y):
+        if not hasattr(own, "is_ready"):
+            own.third[...], own.is_ready = y, True
+
+    def train(own, y):
+        own.third[...], own.is_training = y, True
+
+    with pytest.raises(ValueError, match="no longer writes third"):
+        gated_once(initialise, Holder(), whole, False)
+    gated_once(train, holder := Holder(), whole, True)
+    assert holder.is_training and holder.third[...] != 0
+
+
+def test_what_is_captured_inside_the_function_is_returned_like_any_result():
+    class Block(Holder):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "total", (y := self.dense(x)).sum())
+            return x + y
+
+    options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": [False, True]}
+    model, fn = (
+        nnx.Sequential(Block(), Block()),
+        nnx.capture(lambda own, x: own(x), nnx.Intermediate),
+    )
+    y, sown = ours.gate_residuals(None, fn, model, X, **options)
+    assert_close((y, jax.tree.leaves(sown)), (X + Holder().dense(X), [Holder().dense(X).sum()] * 2))

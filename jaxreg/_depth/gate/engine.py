@@ -15,7 +15,7 @@ from jaxreg._depth.gate import rows, streams
 from jaxreg._depth.gate.arms import Arms, Block, BlockArms, Outcome
 from jaxreg._depth.gate.draws import Array, Gate, mean_kept, subset_size
 from jaxreg._depth.gate.options import GateOptions
-from jaxreg._depth.gate.state import by_path
+from jaxreg._depth.gate.state import by_path, paired
 from jaxreg._flax.closures import refuse_captured_state
 from jaxreg._jax import effects
 from jaxreg._jax.marks import mark
@@ -137,7 +137,7 @@ def _sized(arms: Arms, kept: Array, order: rows.Rows, sizes: Sequence[int]) -> l
 def _new_shapes(arms: Arms, arm: Traced) -> dict[str, tuple[int, ...]]:
     """The shapes of what the branch returns beside the stream and its old state."""
     _, aux, changes = arm.types
-    old = by_path(arms.state()) if changes.values else {}
+    old = paired(by_path(arms.state()), changes.paths) if changes.values else {}
     new = {f"aux{path}": leaf for path, leaf in by_path(aux).items()} | changes.values
     return {path: leaf.shape for path, leaf in new.items() if path not in old}
 

@@ -1,6 +1,8 @@
 """Carries a branch's state through its gate."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,8 @@ import numpy as np
 
 from jaxreg._core.types import BranchState, PyTree
 from jaxreg._jax.tracing import TreeDef
+
+Leaf = TypeVar("Leaf")
 
 
 @jax.tree_util.register_dataclass
@@ -22,8 +26,9 @@ class Changes:
 
     @classmethod
     def between(cls, before: BranchState, after: BranchState) -> "Changes":
-        old, new = by_path(before), by_path(after)
-        values = {path: leaf for path, leaf in new.items() if leaf is not old.get(path)}
+        given, new = by_path(before), by_path(after)
+        old = paired(given, new)
+        values = {path: leaf for path, leaf in new.items() if leaf is not given.get(path)}
         for path, leaf in values.items():
             if path in old and np.shape(leaf) != np.shape(old[path]):
                 raise ValueError(
@@ -38,7 +43,7 @@ class Changes:
 
     def undone(self, before: BranchState) -> "Changes":
         """Old values for what was replaced, and zeros for what is new."""
-        old = by_path(before)
+        old = paired(by_path(before), self.paths)
         return self.holding({p: old[p] if p in old else zeros(v) for p, v in self.values.items()})
 
     def applied_to(self, before: BranchState) -> BranchState:
@@ -63,3 +68,16 @@ def same_structure(new: BranchState, old: BranchState, who: str) -> PyTree:
 
 def by_path(tree: PyTree) -> dict[str, jax.Array]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def paired(old: Mapping[str, Leaf], paths: Collection[str]) -> dict[str, Leaf]:
+    """The old leaves, under the `paths` that they have now.
+
+    A Flax variable's array gets another path when it gains or loses its box, and is not new.
+    """
+    boxed = {path.removesuffix(".value"): path for path in paths if path not in old}
+    present = set(paths)
+    return {
+        path if path in present else boxed.get(path.removesuffix(".value"), path): leaf
+        for path, leaf in old.items()
+    }

@@ -9,7 +9,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxreg._core.types import BranchState, Fn, Stream, WithState
 from jaxreg._depth.gate.arms import pair
-from jaxreg._depth.gate.state import by_path, same_structure
+from jaxreg._depth.gate.state import by_path, paired, same_structure
 from jaxreg._depth.gate.streams import fresh
 from jaxreg._depth.model.graph import Graph, Node, Place, Program, Use, Value
 from jaxreg._flax.closures import refuse_captured_state
@@ -77,6 +77,7 @@ class Trace:
         graph = program.graph
         count, results = len(jax.tree.leaves(x)), len(jax.tree.leaves(y))
         olds = dict(zip(by_path(state), graph.inputs[count:], strict=True))
+        olds = paired(olds, by_path(after))
         leaves, inputs = [], set(graph.inputs)
         for i, path in enumerate(by_path(after), results):
             # It may also take another leaf's old value, as `previous = current` does.
