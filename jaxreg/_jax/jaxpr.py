@@ -80,9 +80,12 @@ CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.
 TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", MATMUL, *FINDS_PLACE}
-TOTALS |= {"psum", "psum_invariant", "pmax", "pmin"}  # Under vmap, these reduce an axis.
+DEVICE_TOTALS = {"psum", "psum_invariant", "pmax", "pmin"}
+TOTALS |= DEVICE_TOTALS  # Under vmap, these reduce an axis.
 # These combine the same entry of several devices, which may hold other examples there.
-COLLECTIVES = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+COLLECTIVES = DEVICE_TOTALS | {"all_gather", "all_gather_invariant"}
+# These give a device entries from other places of other devices.
+_EXCHANGES = {"all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute"}
 # The results are zero if all the operands are, other than indices and flags.
 KEEP_ZERO = {
     *(*KEEPS_NUMBERS, *PICKS, *UPDATES, *COLLECTIVES, *ROUNDINGS, STOP_GRADIENT),
@@ -378,8 +381,8 @@ def summed_axes(name: str, params: Params) -> list[tuple[int, ...]]:
 
 
 def device_axes(name: str, params: Params) -> set[str]:
-    """The named axes across which a collective combines."""
-    axes = params.get("axes", params.get("axis_name")) if name in COLLECTIVES else ()
+    """The named axes across which it reaches to other devices."""
+    axes = params.get("axes", params.get("axis_name")) if name in COLLECTIVES | _EXCHANGES else ()
     return {axis for axis in (axes if isinstance(axes, tuple) else [axes]) if isinstance(axis, str)}
 
 

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._depth.model.devices import Devices
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, formula_of
 from jaxreg._depth.model.steps import constant
 from jaxreg._jax import jaxpr as ops
@@ -99,7 +100,7 @@ class Batch:
         A mean over devices has none. The result of a kernel has, if it later meets the examples.
         """
         if self.rows == 1:
-            return WHOLE if self.pooled_over(value) == () else None
+            return WHOLE if self.devices.pooled_over(value) == () else None
         return self._inherited(value)
 
     def _inherited(self, value: Value, depth: int = 6) -> Layout | None:
@@ -114,30 +115,9 @@ class Batch:
         alike = (v for v in operands if program.shape(v) == program.shape(value))
         return next(filter(None, (self._inherited(v, depth - 1) for v in alike)), None)
 
-    def pooled_over(self, leaf: Value) -> tuple[str, ...] | None:
-        """With one row on each device, the named axes along which devices share a leaf's examples.
-
-        Every way from the examples to it has a collective over each of those. A count with room for
-        a row is judged by the values that it goes into. Any other has no examples, and gives None.
-        """
-        program, from_examples = self.program, self._own_along[None]
-        values = {leaf} & from_examples
-        if not values and 1 in program.shape(leaf):
-            olds = program.upstream([leaf]).intersection(program.graph.inputs)
-            values = program.downstream(olds, stop=from_examples) & from_examples
-        pooled = (axis for axis, own in self._own_along.items() if axis and not own >= values)
-        return tuple(sorted(pooled)) if values else None
-
     @functools.cached_property
-    def _own_along(self) -> dict[str | None, set[Value]]:
-        """What comes from the examples with no collective over an axis. Under None, by any way."""
-        pooled: dict[str | None, set[Value]] = {None: set()}
-        for value, node in self.program.maker.items():
-            for axis in ops.device_axes(node.name, node.params):
-                pooled.setdefault(axis, set()).add(value)
-        return {
-            axis: self.program.downstream(self.inputs, own) - own for axis, own in pooled.items()
-        }
+    def devices(self) -> Devices:
+        return Devices(self.program, self.inputs)
 
     def wanted(self, value: Value, depth: int = 8) -> Layout | None:
         """Its layout, or the one in which the nodes that read it want it, directly or nearly so."""

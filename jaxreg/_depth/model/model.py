@@ -9,16 +9,16 @@ own. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
-For gates on rows, `batch` finds the examples, and `resizing` or `retracing` runs a branch on fewer
-of them, unless it needs the `whole_batch` or reads rows by their `places`. `stray_rows` finds
-the state that such gates could not follow. `rewrite` runs it all.
+For gates on rows, `batch` finds the examples, or `devices` does if each has one. `resizing` or
+`retracing` runs a branch on fewer of them, unless it needs the `whole_batch` or reads rows by their
+`places`. `stray_rows` finds the state that such gates could not follow. `rewrite` runs it all.
 """
 
 import collections
 import enum
 import functools
 import traceback
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -252,16 +252,24 @@ class Division:
     def proof(self) -> Proof:
         return Proof(self.batch)
 
-    def has_rows(self, unit: Unit) -> bool:
-        """Whether the rows of its sums are provably the examples."""
+    def has_rows(self, unit: Unit, axes: Collection[str] = ()) -> bool:
+        """Whether the rows of its sums are provably the examples. Devices on `axes` have others."""
         return self.model.batch is not None and all(
-            self.batch.layout(found.shortcut) and retracing.total_layout(self.batch, found)
+            self.batch.layout(found.shortcut)
+            and retracing.total_layout(self.batch, found)
+            and not self._is_foreign(found.shortcut, axes)
             for found in unit.sums
         )
 
-    def stray_state(self, unit: Unit) -> Node | None:
+    def stray_state(self, unit: Unit, axes: Collection[str] = ()) -> Node | None:
         """Where it makes state in which the entries of a dropped example could not be told."""
+        for value, piece in self.plan.leaves.pieces.gated.items():
+            if self._is_foreign(value, axes) and not piece.sums.isdisjoint(unit.sums):
+                return self.trace.program.maker[value]
         return stray_state(self.trace, self.batch, self.plan, unit, self._on_more_rows)
+
+    def _is_foreign(self, value: Value, axes: Collection[str]) -> bool:
+        return self.batch.rows == 1 and not self.batch.devices.foreign_over(value).isdisjoint(axes)
 
     def _on_more_rows(self) -> Trace | None:
         model = self._model_on(2 * self.batch.rows)

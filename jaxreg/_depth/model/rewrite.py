@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg._core.sharding import mapped_axes
+from jaxreg._core.sharding import mapped_axes, unchecked_axes
 from jaxreg._core.types import PyTree
 from jaxreg._depth.gate import engine
-from jaxreg._depth.gate.draws import Gate, where_kept
+from jaxreg._depth.gate.draws import Array, Gate, where_kept
 from jaxreg._depth.gate.options import GateOptions
 from jaxreg._depth.gate.rows import most_anywhere
 from jaxreg._depth.gate.state import zeros
@@ -27,7 +27,7 @@ from jaxreg._depth.model.steps import Frame, Step, run
 from jaxreg._depth.model.unit_arms import UnitArms
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import mark
-from jaxreg._jax.tracing import cast_like, is_staging, is_traced
+from jaxreg._jax.tracing import cast_like, is_staging, is_traced, varying_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Runner:
         if batch is None or batch.rows > 1:
             return []
         pieces = (plan.leaves.pieces.gated[v]._replace(old=old) for v, old in unit.writes.items())
-        return [piece for piece in pieces if batch.pooled_over(piece.value)]
+        return [piece for piece in pieces if batch.devices.pooled_over(piece.value)]
 
     def _held(self, plan: Plan, write: Piece, gates: Gates) -> Step:
         """State that has been computed stays as it was, unless all its branches ran."""
@@ -92,7 +92,7 @@ class Runner:
                 both = (layout.to_rows(own, batch.rows) for own in (new, old))
                 return [layout.from_rows(where_kept(jnp.stack(kept).all(0), *both), new.ndim)]
             counts = jnp.stack(kept).sum(1)
-            if batch.rows == 1 and (pooled := batch.pooled_over(value)):
+            if batch.rows == 1 and (pooled := batch.devices.pooled_over(value)):
                 counts = lax.pmax(counts, pooled)
             else:
                 counts = most_anywhere(counts, mapped_axes(new, self.options.axis_name))
@@ -103,14 +103,15 @@ class Runner:
     def _unit(self, plan: Plan, unit: Unit, gate: Gate, frame: Frame) -> Arrays:
         options, line = self.options, unit.sums[0].line
         by_rows = gate.kept is not None and gate.kept.ndim > 0
-        if by_rows and not self.division.has_rows(unit):
+        apart = _axes_of_gate(gate.kept, options) if by_rows else set()
+        if by_rows and not self.division.has_rows(unit, apart):
             shape = self.division.trace.program.shape(unit.sums[0].total)
             raise ValueError(
                 f"The sum at {line.source}, of shape {shape}, has no axis that provably holds each "
                 "example apart, so it cannot have a gate for each. Leave it out with where=, or "
                 "use mode='batch'."
             )
-        if by_rows and (stray := self.division.stray_state(unit)):
+        if by_rows and (stray := self.division.stray_state(unit, apart)):
             raise ValueError(
                 f"The state from {stray.source} may have entries of single examples, but has no "
                 "axis that provably holds each apart, so those of a dropped example could not "
@@ -200,6 +201,12 @@ def old_parts(program: Program, plan: Plan) -> list[Step]:
         for node, old in plan.leaves.pieces.undone.items()
         if node in made
     ]
+
+
+def _axes_of_gate(kept: Array | None, options: GateOptions) -> set[str]:
+    """The named axes along which devices may have other row gates."""
+    gate = jnp.asarray(kept)
+    return {*varying_axes(gate), *(mapped_axes(gate, options.axis_name) or unchecked_axes())}
 
 
 @contextlib.contextmanager

@@ -283,7 +283,7 @@ class Residuals(Sequence[FoundResidual]):
     def __repr__(self) -> str:
         fixed_depth = self._fixed_depth(self._division.plan)
         notes = [*self._refusals(), *self._state(), *fixed_depth, *self._ends(self._division.plan)]
-        notes += self._passed_over()
+        notes += [*self._one_row(), *self._passed_over()]
         return "\n".join([self._summary(), *self._rows(), *notes])
 
     def _summary(self) -> str:
@@ -318,6 +318,11 @@ class Residuals(Sequence[FoundResidual]):
                 what = "Masked" if kind == "masked" else "Refused"
                 gates[f"{what} in row and subset mode", reason][entry.gate] = None
         return [f"{what}, gates {list(own)}: {why}." for (what, why), own in gates.items()]
+
+    def _one_row(self) -> list[str]:
+        batch = self._table.model.batch
+        is_single = bool(self) and batch is not None and batch.rows == 1
+        return ["One example cannot show which branches mix the rows. Try two."] * is_single
 
     def _state(self) -> list[str]:
         division, plan = self._division, self._division.plan

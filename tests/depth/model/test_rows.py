@@ -650,6 +650,33 @@ def test_a_device_with_one_row_keeps_its_count_and_a_cache_behind_tensor_paralle
     assert_close(state["synced"], jnp.full((4, 2), 2 * f(X).mean()))
 
 
+FOREIGN = {
+    "no axis that provably holds each example apart": lambda h, state: (
+        (every := lax.all_gather(h, "data", tiled=True)) + f(every),
+        state,
+    ),
+    "may have entries of single examples": lambda h, state: (
+        h + (y := f(h)),
+        state + lax.psum_scatter(y.sum((0, 1)), "data"),
+    ),
+}
+
+
+@pytest.mark.parametrize("message", FOREIGN)
+def test_a_device_with_one_row_refuses_what_holds_the_rows_of_others(message):
+    def on_device(x, kept):
+        options = {"gates": kept, "state": jnp.zeros(()), "axis_name": "data"}
+        return subset(FOREIGN[message], x, mode="row", **options)
+
+    with pytest.raises(ValueError, match=message):
+        jax.vmap(on_device, axis_name="data")(X[:, None], HALF[:, None, None])
+
+
+def test_the_table_says_that_one_example_shows_no_mixing():
+    model = lambda h: h + jax.nn.standardize(f(h), 0)  # noqa: E731
+    assert ["Try two" in str(find_residuals(model, x)) for x in (X[:1], X)] == [True, False]
+
+
 @pytest.mark.parametrize(("impl", "rows"), [("threefry2x32", "apart"), ("rbg", "mixed")])
 def test_a_key_for_each_example_is_apart_only_if_it_draws_alone(impl, rows):
     def model(x):
