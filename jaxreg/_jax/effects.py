@@ -65,15 +65,15 @@ def in_one_piece(arm: Traced) -> Callable[..., Any]:
 
 
 def returns_state_as_gradient(jaxpr: core.ClosedJaxpr) -> bool:
-    """Whether it is FP8 code whose backward pass returns new scales, as Flax's does."""
+    """Whether it quantises, and its backward pass returns new scales, as Flax's FP8 code does."""
     eqns = list(equations(jaxpr.jaxpr))
     rules = [eqn for eqn in eqns if eqn.primitive is custom_vjp_call_p]
-    return bool(rules) and any(map(_makes_float8, eqns)) and any(map(_ignores_cotangent, rules))
+    return bool(rules) and any(map(_quantises, eqns)) and any(map(_ignores_cotangent, rules))
 
 
-def _makes_float8(eqn: core.JaxprEqn) -> bool:
+def _quantises(eqn: core.JaxprEqn) -> bool:
     dtype = eqn.params.get("new_dtype")
-    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1
+    return dtype is not None and jnp.issubdtype(dtype, jnp.number) and dtype.itemsize == 1
 
 
 def _ignores_cotangent(eqn: core.JaxprEqn) -> bool:

@@ -28,6 +28,8 @@ class Copy:
         self._originals = dict(_graph_nodes(nodes))
         self._at_first = dict(_graph_nodes(self.nodes))  # Held, so that no id is used again.
         self._first_paths = {id(node): path for path, node in self._at_first.items()}
+        modules = (node for node in self._at_first.values() if isinstance(node, nnx.Pytree))
+        self._first_attributes = [(node, _attributes(node)) for node in modules]
         self._given = dict(nnx.to_flat_state(nnx.state(self.nodes)))
         self._given_paths = {id(leaf): path for path, leaf in self._given.items()}
 
@@ -64,13 +66,14 @@ class Copy:
             )
 
     def _has_new_flags(self) -> bool:
-        pairs = ((self._originals[path], node) for path, node in self._at_first.items())
-        return any(
-            isinstance(value, int) and not _is_same(getattr(original, name, None), value)
-            for original, node in pairs
-            if isinstance(node, nnx.Pytree)
-            for name, value in _attributes(node).items()
-        )
+        """Whether some attribute has changed that holds no array."""
+        for node, old in self._first_attributes:
+            new = _attributes(node)
+            for pair in ((old.get(name), new.get(name)) for name in old.keys() | new.keys()):
+                parts = () if _is_same(*pair) else jax.tree.leaves(pair, is_leaf=is_graph_node)
+                if parts and not any(is_graph_node(v) or isinstance(v, jax.Array) for v in parts):
+                    return True
+        return False
 
     def _name(self, path: Path, flat: Mapping[Any, object]) -> Any:
         first = self._given_paths.get(id(flat[path]), path)

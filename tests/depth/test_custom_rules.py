@@ -64,3 +64,24 @@ def test_fp8_scales_survive_row_gates_that_keep_nothing():
     assert all((leaf > 0).all() for leaf in got if leaf.shape == (1,))
     with pytest.raises(ValueError, match="FP8 scales"):
         scales(model, gate=jnp.array(False))
+
+
+@jax.custom_vjp
+def in_eight_bits(x, scale):
+    return (x / scale).astype(jnp.int8) * scale
+
+
+in_eight_bits.defvjp(lambda x, s: (in_eight_bits(x, s), x), lambda x, g: (g, abs(x).max() / 127))
+
+
+def test_other_scales_in_gradients_are_guarded_too_and_state_beside_them_stays():
+    def run(gate, mode):
+        def branch(state, x):
+            return in_eight_bits(x, 0.1), x.mean()
+
+        options = {"rate": 0.5, "mode": mode, "deterministic": False}
+        return jaxreg.residual_with_state(None, branch, jnp.ones(()), X, gate=gate, **options)
+
+    assert run(jnp.zeros(4, bool), "row")[1] == 1
+    with pytest.raises(ValueError, match="FP8 scales"):
+        run(jnp.array(False), "batch")

@@ -158,10 +158,11 @@ def test_a_dropped_branch_keeps_a_value_that_gains_or_loses_its_variable(box, wh
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_a_write_that_a_python_flag_allows_only_once_is_refused(whole):
+@pytest.mark.parametrize("flag", [True, "calibrated"])
+def test_a_write_that_a_python_flag_allows_only_once_is_refused(flag, whole):
     def initialise(own, y):
         if not hasattr(own, "is_ready"):
-            own.third[...], own.is_ready = y, True
+            own.third[...], own.is_ready = y, flag
 
     def train(own, y):
         own.third[...], own.is_training = y, True

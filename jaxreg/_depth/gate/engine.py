@@ -144,13 +144,12 @@ def _new_shapes(arms: Arms, arm: Traced) -> dict[str, tuple[int, ...]]:
 
 def _unless_none_kept(arms: Arms, arm: Traced, kept: Array) -> Outcome:
     """Runs an arm with row gates, where a branch that no row keeps counts as dropped."""
-    if effects.returns_state_as_gradient(arm.jaxpr):
-        return _always(arm, arms.options.remat)()
-    return _masked(arms, arm, rows.most_anywhere(jnp.sum(kept), _mapped(arms)) > 0)
+    is_kept = rows.most_anywhere(jnp.sum(kept), _mapped(arms)) > 0
+    return _masked(arms, arm, is_kept, is_cut=not effects.returns_state_as_gradient(arm.jaxpr))
 
 
-def _masked(arms: Arms, arm: Traced, kept: Array) -> Outcome:
-    """Runs the arm, and discards its results if the scalar gate is off."""
+def _masked(arms: Arms, arm: Traced, kept: Array, is_cut: bool = True) -> Outcome:
+    """Runs the arm. If the scalar gate is off, it discards the results, and cuts the gradients."""
 
     def guard(value: jax.Array) -> jax.Array:
         # A zero cotangent times a NaN is a NaN, so gradients are also cut at every input.
@@ -159,7 +158,9 @@ def _masked(arms: Arms, arm: Traced, kept: Array) -> Outcome:
             and not isinstance(jax.typeof(value), jax.ref.AbstractRef)
             and jnp.issubdtype(value.dtype, jnp.inexact)
         )
-        return jnp.where(kept, value, lax.stop_gradient(value)) if differentiable else value
+        return (
+            jnp.where(kept, value, lax.stop_gradient(value)) if is_cut and differentiable else value
+        )
 
     new = _always(arm, arms.options.remat)(guard)
     return jax.tree.map(lambda new, old: jnp.where(kept, new, old), new, arms.dropped(arm))
@@ -187,7 +188,7 @@ def _mapped(arms: Arms) -> tuple[str, ...]:
 def _refuse_state_in_gradients(arm: Traced) -> None:
     if effects.returns_state_as_gradient(arm.jaxpr):
         raise ValueError(
-            "The branch returns its FP8 scales as gradients, and those of a skipped branch are "
-            "zeros, which would overwrite them. Use a mode in which the branch always runs: 'row' "
-            "with the default execution, or 'subset' with a concrete or staged rate."
+            "The branch returns FP8 scales or the like as gradients, and those of a skipped branch "
+            "are zeros, which would overwrite them. Use a mode in which the branch always runs: "
+            "'row' with the default execution, or 'subset' with a concrete or staged rate."
         )

@@ -92,6 +92,7 @@ def written_when_dropped(
     totals = {found.total for found, _ in sums.in_order(trace.graph)}
     inside = ((found, value) for found in gated for node in found.path for value in node.outs)
     shared = {v for found, v in inside if not sources.get(v) and root(trace, v) != found.origin}
+    shared &= trace.from_x  # A flag or a count that a conditional hands on is no activation.
     stop = totals.union(filter(sources.get, sources))
     reached = (program.downstream(shared, stop) - stop) | leaves.pieces.shared
     moving = {leaves.leaf_of[value] for value in reached if value in leaves.leaf_of}

@@ -982,3 +982,14 @@ def test_a_streaming_encoder_keeps_its_gates_though_its_result_goes_through_a_bu
         return f(frames.mean(0)), {"last": x, "frames": frames}
 
     assert len(find_residuals(model, X, state={"last": X, "frames": normal(3, 4, 4, 4)})) == 1
+
+
+def test_a_flag_that_a_conditional_sets_stays_with_its_scale_and_gets_no_note():
+    def model(x, state):
+        y = f(x)
+        new = lax.cond(state["done"], lambda: state, lambda: {"scale": y.std(), "done": True})
+        return x + y * new["scale"], new
+
+    old = {"scale": jnp.ones(()), "done": jnp.array(False)}
+    assert_close(gated(model, X, state=old, gates=[False])[1], old)
+    assert "still writes" not in str(find_residuals(model, X, state=old))
