@@ -264,6 +264,8 @@ class _Follower:
             for link in links
             if link.ins[i] == layout.axis
         }
+        if self._reorders(node, given, taken.keys()):
+            return None
         if len(set(taken.values())) == 1:
             ((link, run),) = set(taken.values())
             self._place(node.outs, [Layout(axis, run) for axis in link.outs])
@@ -279,6 +281,14 @@ class _Follower:
                 if all(axes[i] == layout.axis for i, layout in held.items()):
                     return [Layout(axis, *runs) for axis in axes]
         return None
+
+    def _reorders(self, node: Node, given: Layouts, linked: Collection[int]) -> bool:
+        """Whether it moves whole examples by indices from `x`, as `h[order]` does."""
+        if node.name not in (ops.GATHER, *ops.SCATTERS) or not (given[0] and given[1]):
+            return False
+        is_one_each = self.program.shape(node.ins[1]) == (self.batch.rows, 1) and 0 not in linked
+        moved = node.outs[0] if node.name == ops.GATHER else node.ins[2]
+        return is_one_each and self.program.shape(moved) == self.program.shape(node.ins[0])
 
     def _picked_in_order(self, node: Node, layout: Layout, links: list[ops.Link]) -> Layout | None:
         """Where `h[arange(batch), i]` has its examples: on the axis along which it counts."""

@@ -5,6 +5,7 @@ No list of such forms is needed. A value that does not come from the examples is
 other trace computes the very same, and *sized* if it does not. Then all this must hold:
 
 - A sized value that holds an array is provably the same in every row, where it meets the examples.
+  So is an array into which a total over the examples has been folded.
 - A number that may be a row's place meets no fixed array. That is any count along the batch, and
   any integer that is computed across the examples, such as an `argsort`.
 - A count along the batch meets activations only to pick a row, or to sort or move the rows.
@@ -48,6 +49,7 @@ def read_by_place(code: Code, twin: Twin) -> Node | None:
         arrays = side.holding_arrays(sized)
         nodes = (
             *side.varying_by_row(arrays & sized),
+            *side.varying_behind_total(arrays),
             *side.weighed_by_place(sized),
             *side.weighed_by_group(arrays),
             *side.looked_up_by_place((arrays | side.holding_numbers()) - sized, sized),
@@ -150,6 +152,21 @@ class _Side:
         ends = ends_along(self.program, value, layout.axis, self.code.batch.rows, layout.run)
         return ends.keys() <= self.code.trace.draws - sized
 
+    def varying_behind_total(self, arrays: set[Value]) -> Iterator[Node]:
+        """The nodes at which an array differs by row, as in `repeat(scales / h.std(0), n)`."""
+        for node in self.nodes:
+            wants = zip(node.ins, self.code.batch.wants.get(node, ()), strict=False)
+            if any(want and self._is_folded(v, *want, arrays) for v, want in wants):
+                yield node
+
+    def _is_folded(self, value: Value, axis: int, run: int, arrays: set[Value]) -> bool:
+        """Whether it holds a total and no examples, and differs along the axis by an array."""
+        if value not in self.from_rows or value in self.code.batch.strides:
+            return False
+        shape = self.program.shape(value)
+        ends = ends_along(self.program, value, axis, shape[axis] // run, run) if shape else {}
+        return not arrays.isdisjoint(ends)
+
     def weighed_by_place(self, sized: set[Value]) -> Iterator[Node]:
         """The nodes at which a count along the batch meets activations, but for picking a row."""
         program, draws = self.program, self.code.trace.draws
@@ -190,7 +207,8 @@ class _Side:
                     for out, axis in zip(node.outs, link.outs, strict=True):
                         groups[out].add(axis)
                     given = ((v, axis) for v, axis in pairs if v in arrays)
-                    if any(ends_along(program, v, a, program.shape(v)[a]) for v, a in given):
+                    differs = any(ends_along(program, v, a, program.shape(v)[a]) for v, a in given)
+                    if differs or any(self._is_folded(v, a, 1, arrays) for v, a in pairs):
                         yield node
             for own in node.ins if node.bodies or node.name in ops.RELABELS else ():
                 for value in (*program.sinks[own], *node.outs):

@@ -757,3 +757,22 @@ def test_returned_gates_repeat_a_pass_of_scanned_branches_that_mix():
     run = functools.partial(gated, model, normal(8, 4), rate=0.5, mode="subset", schedule="timm")
     y, gates = jax.jit(lambda: run(return_gates=True))()
     assert_close(jax.jit(lambda gates: run(gates=gates))(gates), y)
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda h, scales: h * jnp.repeat(scales, len(h) // 2, 0),
+        lambda h, scales: (h.reshape(2, -1, 4, 4) * scales[:, None]).reshape(h.shape),
+    ],
+)
+def test_a_scale_for_each_group_is_masked_though_a_statistic_is_folded_into_it(scaled):
+    model = lambda h: h + scaled(y := f(h), TABLE[:2] / y.std(0))  # noqa: E731
+    assert find_residuals(model, X)[0].rows == "masked"
+    assert_close(subset(model, X), X + factors(HALF, 0.5) * (model(X) - X), 1e-4)
+
+
+@pytest.mark.parametrize("move", [lambda h, i: h[i], lambda h, i: h.at[i].set(h)])
+def test_rows_that_indices_in_x_reorder_are_not_the_examples(move):
+    model = lambda x: (h := move(*x)) + f(h)  # noqa: E731
+    assert find_residuals(model, (X, np.array([3, 0, 2, 1])))[0].rows == "unknown"
