@@ -174,17 +174,35 @@ class Drops:
 
     def picks_among(self, node: Node) -> list[Value]:
         """The parts of a stack, if a choice picks one of them for each example or for all."""
-        if node.name not in (*ops.LOOKUPS, *ops.PRODUCTS) or self.choices.values.isdisjoint(
-            node.ins
-        ):
+        may_pick = node.name in (*ops.LOOKUPS, *ops.PRODUCTS, ops.SELECT)
+        if not may_pick or self.choices.values.isdisjoint(node.ins):
             return []
         for place, stack in enumerate(node.ins):
-            axis, parts = _stacked_parts(self._program, stack)
-            if len(parts) and stack in self._trace.from_x - self.choices.drawn:
-                chosen = self._chosen_axes(node, place)
-                if chosen - {self._batch_axis(stack)} == {axis}:
-                    return parts
+            is_data = stack in self._trace.from_x and stack not in self.choices.drawn
+            axes = self._chosen_axes(node, place) - {self._batch_axis(stack)} if is_data else set()
+            if (
+                len(axes) > 1
+            ):  # Under vmap, a lookup also has an index for axes that it takes whole.
+                shrunk = self._program.size(stack) // (self._program.size(node.outs[0]) or 1)
+                axes = {min(axes)} if self._program.shape(stack)[min(axes)] == shrunk else set()
+            if axes and (parts := self._parts_behind(stack, *axes)):
+                return parts
         return []
+
+    def _parts_behind(self, value: Value, axis: int) -> list[Value]:
+        """Those of the stack along that axis, before a norm, a slice or the like."""
+        program = self._program
+        while True:
+            own, parts = _stacked_parts(program, value)
+            node = program.maker.get(value)
+            if (parts and own == axis) or node is None or program.does_work(node):
+                return parts if own == axis else []
+            links = (link for link in program.links(node) if link.outs[0] == axis)
+            ways = (pair for link in links for pair in zip(node.ins, link.ins, strict=True))
+            earlier = [(v, at) for v, at in ways if at is not None and v in self._trace.from_x]
+            if not earlier:
+                return []
+            value, axis = earlier[0]
 
     def _chosen_axes(self, node: Node, place: int) -> set[int]:
         """The axes of that operand along which the node looks up a choice, or meets its changes."""

@@ -140,6 +140,8 @@ def _masked_layers(trace: Trace, graph: Graph, drops: Drops) -> Iterator[tuple[N
             )
             own = program.upstream([value], stop={*common, *graph.inputs})
             held = own & common & program.upstream([other], stop=trace.worked)
+            if other in graph.inputs and other in program.downstream(node.outs):
+                held |= own & trace.from_x  # A carry that takes the stream of one random step.
             layer = program.downstream(held, stop=graph.outputs) & own - common
             yield from ((program.maker[v], node) for v in layer if v in program.maker)
 

@@ -2,24 +2,40 @@
 
 A bias on attention scores has it if the bias also went into the tokens, as a graph's edges may. But
 a stream is read by weights, while scores only go through a softmax and then weigh other values.
+A padding mask has it if it also went into the tokens. It is told by its huge constant factor.
 """
 
 from collections.abc import Callable, Iterable
 
 from jaxreg._depth.model.graph import Node, Value, walk
+from jaxreg._depth.model.paths import between, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
 Step = Callable[[Value], Iterable[Value]]
 _SCORES = "it is a bias on attention scores or weights"
+_HUGE = 1e3  # Masks use -1e4 or less, and the scale of a shortcut is near 1.
 _CANCELLED = "its shortcut is subtracted again, as in a straight-through estimator"
 
 
-def other_use(trace: Trace, total: Value, origin: Value, branch: Value) -> str | None:
+def other_use(
+    trace: Trace, total: Value, origin: Value, shortcut: Value, branch: Value
+) -> str | None:
     """Why the sum is no residual, or None."""
     if _is_cancelled(trace, total, origin):
         return _CANCELLED
-    return _SCORES if _is_attention(trace, total, branch) else None
+    is_bias = _is_mask(trace, origin, shortcut, branch) or _is_attention(trace, total, branch)
+    return _SCORES if is_bias else None
+
+
+def _is_mask(trace: Trace, origin: Value, shortcut: Value, branch: Value) -> bool:
+    """As `mask` is in `scores + (1 - mask) * -1e9`."""
+    program = trace.program
+    products = {node for node in between(trace, origin, shortcut) if node.name == ops.MUL}
+    own = products.difference(between(trace, origin, branch)) if products else ()
+    factors = (source_of(program, v, ops.KEEPS_NUMBERS) for node in own for v in node.ins)
+    numbers = (program.known[v] for v in factors if v in program.known and not program.is_array(v))
+    return any(abs(number) >= _HUGE for number in numbers)
 
 
 def _is_cancelled(trace: Trace, total: Value, origin: Value) -> bool:
@@ -41,7 +57,16 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
     """Whether it only weighs values from `x`, after a softmax of it or of its branch."""
     program = trace.program
 
+    def is_weighed(value: Value) -> bool:
+        """Whether it is other values times the weights, for a sum with no matmul."""
+        node = program.made_by(value, ops.MUL)
+        is_product = node is not None and trace.from_x.issuperset(node.ins)
+        is_summed = {user.name for user in program.users[value]} == {ops.REDUCE_SUM}
+        return is_product and is_summed and program.size(value) > program.size(total)
+
     def later(value: Value) -> Iterable[Value]:
+        if is_weighed(value):
+            return ()
         around = {out for user in program.users[value] if user.bodies for out in user.outs}
         return trace.main.intersection(program.sinks[value]) - around
 
@@ -64,7 +89,8 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
         return is_product and not weights.isdisjoint(node.ins)
 
     readers = [program.maker[value] for value in made & trace.worked]
-    if not (readers and all(map(weighs, readers))):
+    if not ((readers or any(map(is_weighed, made))) and all(map(weighs, readers))):
         return False
     ways = (total, later), (branch, earlier)
-    return any(trace.worked.isdisjoint(up_to_work(*way, ops.EXP)) for way in ways)
+    before_softmax = (up_to_work(*way, ops.EXP) for way in ways)
+    return any(not any(v in trace.worked or is_weighed(v) for v in own) for own in before_softmax)

@@ -144,7 +144,10 @@ class Reasons:
                         self.trace, root(self.trace, node.ins[1]), node.ins[0]
                     )
                     return _BACKWARDS if is_backwards else UNRELATED
-        if any(self._has_work(graph, node, side) for side in sides):
+        ends = [node.ins[side] for side in sides]
+        are_inputs = self._givers.keys() >= {root(self.trace, value) for value in ends}
+        is_handed = are_inputs and (self._is_branch_of(*ends) or self._is_branch_of(*ends[::-1]))
+        if is_handed or any(self._has_work(graph, node, side) for side in sides):
             return FROM_OUTSIDE
         is_stream = node.name == ops.ADD and self.program.shape(node.outs[0])
         return UNRELATED if is_stream and self._differ_by_work(*node.ins) else None

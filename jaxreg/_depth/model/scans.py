@@ -66,7 +66,7 @@ def reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     program, (body,) = trace.program, scan.bodies
     inputs = _changing_inputs(program, scan)
     changing = program.downstream(inputs, stop=body.outputs)
-    counts = {value for value in inputs - trace.from_x if not program.is_inexact(value)}
+    counts = {value for value in inputs if not program.is_inexact(value)}
     counters = (changing - trace.from_x) | program.downstream(counts, stop=body.outputs)
     lookups = (user for own in counters for user in program.users[own] if user.name in ops.LOOKUPS)
     # A rollout carries a buffer that starts as `x`, and writes to it.

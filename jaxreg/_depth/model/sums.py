@@ -256,7 +256,7 @@ class _Search:
                 alone |= self._without_layers(origin, path, own)
                 direct = self._direct(origin, path, alone)
             if passes_gradient(self.program, origin, direct, branch):
-                if use := other_use(trace, node.outs[0], origin, branch):
+                if use := other_use(trace, node.outs[0], origin, shortcut, branch):
                     return use
                 if any(own.is_updated_by(node, origin, direct) for own in self._memories):
                     return MEMORY

@@ -210,3 +210,12 @@ def test_a_branch_that_becomes_the_next_shortcut_is_added_only_once():
     step = lambda carry, w: ((y := f(carry[0], w), carry[0] + y), None)  # noqa: E731
     table = find_residuals(lambda x: lax.scan(step, (x, x), OTHERS)[0], X)
     assert [found.problem for found in table] == [""] * 3
+
+
+def test_a_branch_that_is_handed_on_and_stacked_and_never_added_at_the_end_is_listed():
+    def step(carry, w):
+        h = carry[0] + carry[1]
+        return (h, branch := f(h, w)), branch
+
+    table = find_residuals(lambda x: lax.scan(step, (jnp.zeros_like(x), x), OTHERS), X)
+    assert not table and "computed before the step" in str(table)

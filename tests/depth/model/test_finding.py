@@ -364,3 +364,15 @@ def test_a_stream_that_only_an_attention_pooling_reads_keeps_its_gate():
 def test_an_estimator_with_a_soft_code_has_no_gate_in_any_order(estimator):
     table = find_residuals(lambda z: estimator(f(z), z, lax.stop_gradient(z)), X)
     assert not table and "straight-through" in str(table)
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_padding_mask_on_scores_has_no_gate_though_it_went_into_the_tokens(is_pooled):
+    def model(x):
+        h, mask = x
+        h = f(h * mask[..., None])
+        scores = h @ W[0] + (mask if is_pooled else (1 - mask) * -1e9)
+        return f((jax.nn.softmax(scores)[..., None] * h).sum(1)) if is_pooled else scores
+
+    table = find_residuals(model, (X, W))
+    assert not table and "bias on attention scores" in str(table)

@@ -44,11 +44,30 @@ def unshuffled(block):
     return model
 
 
+def results_of_steps(x):
+    return lax.scan(lambda h, w: (h + f(h, w),) * 2, x, jnp.stack([W, -W]))[1]
+
+
+def exit_in_a_carry(x):
+    def step(carry, w):
+        h = carry[0] + f(carry[0], w)
+        return (h, jnp.where(random.bernoulli(KEY, 0.5, (4, 1, 1)), h, carry[1])), None
+
+    return lax.scan(step, (x, x), W[None])[0][1]
+
+
 def by_shard(block):
     return lambda x: block(x.reshape(2, 2, 4, 4)).reshape(x.shape)
 
 
 MASKS = {
+    "the norm of a random step's result": lambda x: jax.nn.standardize(results_of_steps(x))[
+        random.randint(KEY, (4,), 0, 2), jnp.arange(4)
+    ],
+    "a random exit under vmap": lambda x: jax.vmap(lambda x, i: results_of_steps(x)[i])(
+        x, random.randint(KEY, (4,), 0, 2)
+    ),
+    "a random exit in a carry": exit_in_a_carry,
     "for each shard": by_shard(lambda h: h + drop_path(f(h), shape=(2, 2, 1, 1))),
     "for each view": lambda x: (h := jnp.stack([x, -x])) + drop_path(f(h), shape=(2, 4, 1, 1)),
     "a subset of each shard": by_shard(
@@ -271,6 +290,9 @@ NOT_FOR_THE_REPORT = {
     "scattered into zeros",
 }
 NOT_FOR_THE_REPORT |= {
+    "the norm of a random step's result",
+    "a random exit under vmap",
+    "a random exit in a carry",
     "for each shard",
     "for each view",
     "a subset of each shard",
@@ -285,7 +307,7 @@ NOT_FOR_THE_REPORT |= {
 @pytest.mark.parametrize("name", MASKS | NOT_MASKS)
 def test_a_models_own_drop_path_is_refused(name):
     model = (MASKS | NOT_MASKS)[name]
-    (found,) = find_residuals(model, X)
+    (found,) = {found.source: found for found in find_residuals(model, X)}.values()
     lines = masked_sums(jax.make_jaxpr(jax.value_and_grad(lambda x: model(x).sum()))(X))
     assert bool(found.problem) == (name in MASKS)
     if name not in NOT_FOR_THE_REPORT:

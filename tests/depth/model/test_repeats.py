@@ -364,3 +364,15 @@ def test_layers_that_are_stacked_for_a_scan_of_scans_are_told_apart(stacked, ord
         )
 
     assert [found.repeats for found in find_residuals(model, X)] == [are_tied] * 4
+
+
+def test_a_scan_is_over_time_though_its_cursor_starts_from_x():
+    def model(x):
+        def step(carry, _):
+            h, cursor = carry
+            return (h + f(h * x[0][jnp.arange(4), cursor]), cursor - 1), None
+
+        return lax.scan(step, (jnp.ones((4, 4)), x[1] - 1), length=3)[0][0]
+
+    table = find_residuals(model, (X, np.array([4, 3, 4, 3])))
+    assert not table and "a scan over time" in str(table)
