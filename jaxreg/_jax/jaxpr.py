@@ -76,7 +76,8 @@ UPDATES = SCATTERS | OVERWRITES
 # Each entry of the result is an entry of some operand.
 REARRANGES = KEEPS_NUMBERS | PICKS | JOINS | OVERWRITES
 POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
-CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+CUMSUM = "cumsum"
+CUMULATIVE = {CUMSUM, "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.
 TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", MATMUL, *FINDS_PLACE}
@@ -90,7 +91,7 @@ _EXCHANGES = {"all_to_all", "ragged_all_to_all", "reduce_scatter", "ppermute"}
 KEEP_ZERO = {
     *(*KEEPS_NUMBERS, *PICKS, *UPDATES, *COLLECTIVES, *ROUNDINGS, STOP_GRADIENT),
     *(ADD, SUB, ADD_GRADIENTS, NEGATE, SELECT, STACK, CONCATENATE, REDUCE_SUM, "reduce_max"),
-    *(PAD, "cumsum", "fft", "real", "imag", "complex", "conj", "abs", "square", "sqrt", "tanh"),
+    *(PAD, CUMSUM, "fft", "real", "imag", "complex", "conj", "abs", "square", "sqrt", "tanh"),
 }
 # Real work, of a size that the equation does not show.
 UNCOUNTED = {

@@ -2,10 +2,10 @@
 
 `tracing` makes a graph of the model. `sums` finds the residuals in it, with the help of `paths`,
 `enclosure`, `gradients`, `readers`, `memories` and `carries`, and `reasons` says why it passes
-others over. By their `weights`, `scans` sets aside the residuals that are steps in time, `repeats`
-marks those that may be steps, and `conditioning` those that may be none. `levels` chooses among
-those that enclose one another, and `masks` finds those that the model `drops` by `choices` of its
-own. That makes a `Model`.
+others over, such as sums of `stacks`. By their `weights`, `scans` sets aside the residuals that are
+steps in time, `repeats` marks those that may be steps, and `conditioning` those that may be none.
+`levels` chooses among those that enclose one another, and `masks` finds those that the model
+`drops` by `choices` of its own. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.

@@ -5,12 +5,12 @@ residual sum, as `h * (1 + f(h))` does. A reason only goes into the table, and c
 """
 
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxreg._depth.model.gradients import is_entrywise, passes_gradient
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value
 from jaxreg._depth.model.paths import between, needed_alone, needed_only_for, root, source_of
+from jaxreg._depth.model.stacks import stacked_terms
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -133,24 +133,26 @@ class Reasons:
     def unrelated(self, graph: Graph, node: Node) -> str | None:
         """Why a sum is listed all the same, if one side has work of its own."""
         sides = 0, len(node.ins) - 1
-        if not all(node.ins[side] in self.trace.from_x for side in sides):
-            return None
+        first, last = ends = [node.ins[side] for side in sides]
+        if not self.trace.from_x.issuperset(ends):
+            return self._stacked(graph, node)
+        is_backwards = node.name == ops.SUB and between(self.trace, root(self.trace, last), first)
         for side in sides:
             for own in needed_alone(self.trace, graph, node, side):
                 if own.name == ops.READ_REF:
                     return THROUGH_REF
                 if self.program.does_work(own):
-                    is_backwards = node.name == ops.SUB and between(
-                        self.trace, root(self.trace, node.ins[1]), node.ins[0]
-                    )
                     return _BACKWARDS if is_backwards else UNRELATED
-        ends = [node.ins[side] for side in sides]
         are_inputs = self._givers.keys() >= {root(self.trace, value) for value in ends}
-        is_handed = are_inputs and (self._is_branch_of(*ends) or self._is_branch_of(*ends[::-1]))
+        is_handed = are_inputs and (
+            self._is_branch_of(first, last) or self._is_branch_of(last, first)
+        )
         if is_handed or any(self._has_work(graph, node, side) for side in sides):
             return FROM_OUTSIDE
-        is_stream = node.name == ops.ADD and self.program.shape(node.outs[0])
-        return UNRELATED if is_stream and self._differ_by_work(*node.ins) else None
+        is_stream = node.name != ops.ADD_GRADIENTS and self.program.shape(node.outs[0])
+        if is_stream and self._differ_by_work(first, last):
+            return _BACKWARDS if is_backwards else UNRELATED
+        return None
 
     def _differ_by_work(self, one: Value, other: Value) -> bool:
         """Whether real work leads to only one of the two, whatever else may need that work."""
@@ -195,14 +197,16 @@ class Reasons:
             return _OF_GRADIENTS if self.unrelated(graph, node) else None
         if node.name == ops.MUL:
             return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
-        if node.name not in ops.JOINS:
+        return self._stacked(graph, node)
+
+    def _stacked(self, graph: Graph, node: Node) -> str | None:
+        terms = stacked_terms(self.trace, node)
+        values = [taker.ins[place] for taker, place in terms]
+        if len(values) < 2:
             return None
-        axis = ops.joined_axis(node.name, node.params)
-        terms = [i for i, value in enumerate(node.ins) if value in self.trace.from_x]
-        stacks = _as_stacks(program, node.outs[0], axis, len(node.ins))
-        if len(terms) > 1 and any(_is_summed(program, *stack) for stack in stacks):
-            return _STACKED if any(self._has_work(graph, node, i) for i in terms) else None
-        return None
+        has_work = any(self._has_work(graph, *term) for term in terms)
+        differ = itertools.starmap(self._differ_by_work, itertools.pairwise(values))
+        return _STACKED if has_work or any(differ) else None
 
     def _is_branch_of(self, branch: Value, stream: Value, depth: int = 4) -> bool:
         """Whether it comes from the stream by real work, here or before their body got them."""
@@ -225,28 +229,3 @@ class Reasons:
             return False
         origin = root(self.trace, stream)
         return passes_gradient(self.program, origin, between(self.trace, origin, factor), factor)
-
-
-def _as_stacks(
-    program: Program, joined: Value, axis: int, parts: int
-) -> Iterator[tuple[Value, int]]:
-    """It or a reshape of it, with an axis that has one entry for each part."""
-    stride = math.prod(program.shape(joined)[axis:]) // parts
-    reshaped = (user.outs[0] for user in program.users[joined] if user.name == ops.RESHAPE)
-    for value in (joined, *reshaped):
-        shape = program.shape(value)
-        for own, length in enumerate(shape):
-            if length == parts and math.prod(shape[own + 1 :]) == stride:
-                yield value, own
-
-
-def _is_summed(program: Program, value: Value, axis: int, depth: int = 4) -> bool:
-    """Whether that axis is summed over, at once or after a few steps such as a weighting."""
-    for user in program.users[value] if depth else ():
-        place = user.ins.index(value)
-        if any(axes[place] == axis for axes in ops.summed_axes(user.name, user.params)):
-            return True
-        onwards = (link.outs[0] for link in program.links(user) if link.ins[place] == axis)
-        if any(_is_summed(program, user.outs[0], own, depth - 1) for own in onwards):
-            return True
-    return False

@@ -160,7 +160,28 @@ def handing_on_in_while_loop(x):
     return lax.while_loop(lambda carry: carry[2] < 3, step, (x, jnp.zeros_like(x), 0))[0]
 
 
+def in_a_buffer(x):
+    buffer = jnp.zeros((3, *x.shape)).at[0].set(x)
+    return buffer.at[1].set(f(buffer.sum(0))).sum(0)
+
+
+def in_a_stacked_carry(x):
+    step = lambda both, w: (jnp.stack([h := both.sum(0), f(h, w)]), None)  # noqa: E731
+    return lax.scan(step, jnp.stack([x, jnp.zeros_like(x)]), OTHERS)[0][0]
+
+
+def by_segments(x):
+    return jax.ops.segment_sum(jnp.concatenate([x, f(x)]), np.arange(8) % 4, 4)
+
+
 DISGUISED = [
+    (lambda x: (jnp.stack([x, y := f(x)]).sum(0), y), "stacked and then summed"),
+    (lambda x: jnp.stack([x, f(x)]).cumsum(0)[-1], "stacked and then summed"),
+    (in_a_buffer, "stacked and then summed"),
+    (in_a_stacked_carry, "stacked and then summed"),
+    (by_segments, "stacked and then summed"),
+    (lambda x: ((y := f(x)) - x, y), "subtracted from the branch"),
+    (lambda x: ((y := f(x)).at[:, :2].add(x[:, :2]), y), "neither side"),
     (lambda x: with_rule(x, f(x)), "a kernel takes both"),
     (handing_on(lambda h, y, _: with_rule(h, y)), "a kernel takes both"),
     (handing_on(lambda h, y, bias: h + (y + bias)), "before the step or the call"),
