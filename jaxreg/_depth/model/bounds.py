@@ -1,4 +1,7 @@
-"""Bounds on the entries of a value, by interval arithmetic. They are never too narrow."""
+"""Bounds on the entries of a value, by interval arithmetic. They are never too narrow.
+
+A complex value has finite bounds only if it is known to be real.
+"""
 
 import itertools
 import math
@@ -18,10 +21,13 @@ _UNBOUNDED: Bounds = -math.inf, math.inf
 
 def range_of(program: Program, value: Value) -> Bounds:
     """Those of a constant's entries, or of all that the dtype can hold."""
-    known, is_real = program.known.get(value), program.has_dtype(value, jax.numpy.floating)
+    known = program.known.get(value)
     is_whole = program.has_dtype(value, np.integer) or program.has_dtype(value, np.bool_)
-    if known is not None and not is_traced(known) and (is_real or is_whole) and program.size(value):
-        return np.asarray(known).min().item(), np.asarray(known).max().item()
+    is_number = is_whole or program.is_inexact(value)
+    if known is not None and not is_traced(known) and is_number and program.size(value):
+        entries = np.asarray(known)
+        if not entries.imag.any():
+            return entries.real.min().item(), entries.real.max().item()
     if program.has_dtype(value, np.integer):
         limits = jax.numpy.iinfo(program.types[value].dtype)
         return limits.min, limits.max
@@ -57,7 +63,7 @@ def bounds_of(program: Program, node: Node, value: Value, operands: list[Bounds]
     """From those of its operands. What has no rule gets all the range of its dtype."""
     name, widest = node.name, range_of(program, value)
     dtype, is_boolean = program.types[value].dtype, program.has_dtype(value, np.bool_)
-    if not isinstance(dtype, np.dtype) or dtype.kind == "c":
+    if not isinstance(dtype, np.dtype) or (dtype.kind == "c" and _UNBOUNDED in operands):
         return widest
     if not operands:
         return (0, max(program.shape(value))) if name == ops.IOTA else widest
@@ -97,5 +103,5 @@ def bounds_of(program: Program, node: Node, value: Value, operands: list[Bounds]
     if not ends or not all(widest[0] <= end <= widest[1] for end in ends):  # An overflow, or NaN.
         return widest
     with np.errstate(all="ignore"):
-        rounded = np.array([min(ends), max(ends)]).astype(dtype)
+        rounded = np.array([min(ends), max(ends)]).astype(dtype).real
     return rounded[0].item(), rounded[1].item()

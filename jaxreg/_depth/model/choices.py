@@ -138,8 +138,12 @@ class Choices:
         for value in sorted(program.upstream([choice], stop)):
             node, sources = program.maker.get(value), program.sources[value]
             axes = frozenset(a for a, size in enumerate(program.shape(value)) if size > 1)
-            if value in stop or not facts.keys() >= set(sources) or (node and node.bodies):
+            is_opaque = node and node.bodies and node.name not in (ops.COND, *ops.CUSTOM)
+            if value in stop or not facts.keys() >= set(sources) or is_opaque:
                 facts[value] = _Facts(range_of(program, value), axes)
+            elif node and node.bodies:
+                results = (body.outputs[node.outs.index(value)] for body in node.bodies)
+                facts[value] = _Facts.of_any([facts[result] for result in results])
             elif node is None:  # A constant, or what a scan hands to its body.
                 is_handed = len(sources) == 1
                 bounds = facts[sources[0]].bounds if is_handed else range_of(program, value)
@@ -202,3 +206,9 @@ class Choices:
 class _Facts:
     bounds: Bounds
     axes: frozenset[int]
+
+    @classmethod
+    def of_any(cls, cases: Sequence["_Facts"]) -> "_Facts":
+        """What holds whichever of them is picked."""
+        ends = [end for case in cases for end in case.bounds]
+        return cls((min(ends), max(ends)), frozenset().union(*(case.axes for case in cases)))

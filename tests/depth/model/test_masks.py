@@ -60,7 +60,14 @@ def by_shard(block):
     return lambda x: block(x.reshape(2, 2, 4, 4)).reshape(x.shape)
 
 
+def mask_if_training(rate):
+    draw = lambda: drop_path(jnp.ones_like(X), rate)  # noqa: E731
+    return lax.cond(jnp.array(DT).sum() > 0, draw, lambda: jnp.ones_like(X))
+
+
 MASKS = {
+    "spread out in a cond": lambda x: x + f(x) * mask_if_training(0.2),
+    "complex": lambda x: (x + drop_path(f(x) * 1j)).real,
     "the norm of a random step's result": lambda x: jax.nn.standardize(results_of_steps(x))[
         random.randint(KEY, (4,), 0, 2), jnp.arange(4)
     ],
@@ -231,6 +238,8 @@ MASKS = {
 }
 NOT_MASKS = {
     "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
+    "rate 0 in a cond": lambda x: x + f(x) * mask_if_training(0.0),
+    "rate 0, complex": lambda x: (x + floored(f(x) * 1j, 0.0)).real,
     "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
     "sign of noise": lambda x: x + f(x) * jnp.sign(random.normal(KEY, (4, 1, 1))),
     "switched off": lambda x: x + lax.cond(False, drop_path, lambda y: y, f(x)),
