@@ -93,7 +93,9 @@ def written_when_dropped(
     inside = ((found, value) for found in gated for node in found.path for value in node.outs)
     shared = {v for found, v in inside if not sources.get(v) and root(trace, v) != found.origin}
     shared &= trace.from_x  # A flag or a count that a conditional hands on is no activation.
-    stop = totals.union(filter(sources.get, sources))
-    reached = (program.downstream(shared, stop) - stop) | leaves.pieces.shared
+    # A slice of it may belong to a later branch, and still go into a write that is always made.
+    stop = totals.union(value for value in sources if sources[value] and value not in trace.main)
+    reached = {value for value in program.downstream(shared, stop) - stop if not sources.get(value)}
+    reached |= leaves.pieces.shared
     moving = {leaves.leaf_of[value] for value in reached if value in leaves.leaf_of}
     return [leaf for leaf in trace.leaves if leaf.new in reached or leaf in moving]

@@ -993,3 +993,15 @@ def test_a_flag_that_a_conditional_sets_stays_with_its_scale_and_gets_no_note():
     old = {"scale": jnp.ones(()), "done": jnp.array(False)}
     assert_close(gated(model, X, state=old, gates=[False])[1], old)
     assert "still writes" not in str(find_residuals(model, X, state=old))
+
+
+def test_the_table_says_that_a_dropped_branch_writes_a_slice_of_its_input():
+    def model(h, state):
+        for i, w in enumerate(WEIGHTS[:2]):  # The token shift of RWKV.
+            z = jax.nn.standardize(h)
+            h = h + f(z + jnp.concatenate([state[i][:, None], z[:, :-1]], 1), w)
+            state = state.at[i].set(z[:, -1])
+        return h, state
+
+    new = gated(model, X, state=X[:2], gates=[False, False])[1]
+    assert (new[0] != X[0]).all() and "still writes" in str(find_residuals(model, X, state=X[:2]))
