@@ -125,3 +125,16 @@ def test_a_branch_that_adds_a_memory_keeps_its_gate_though_the_memory_reads_it(i
         return functools.reduce(lambda c, own: step(c, own)[0], enumerate(OTHERS), (x, X))[0]
 
     assert_close(gated(model, X, gates=[False] * 3), X)
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_a_total_of_the_branches_is_no_residual(depth):
+    def model(x, g=None):
+        skips = []
+        for i, w in enumerate(OTHERS[:depth]):
+            skips.append(f(x, w))
+            x = x + on(g, i, skips[-1])
+        return functools.reduce(jnp.add, skips)
+
+    gates = np.arange(depth) > 0  # Nothing reads the last sum, so it has no gate.
+    assert_close(gated(model, X, gates=gates[:-1]), model(X, factors(gates)))
