@@ -89,8 +89,9 @@ def _smallest_fit(
     arms: Arms, gate: Gate, kept: Array, order: rows.Rows, sizes: list[int], likely: int = 0
 ) -> Outcome:
     """Runs nothing if no row is kept, and otherwise the first capacity that holds the kept rows."""
-    sizes = sorted({arms.capacity(size, order) for size in sizes})
     likely = likely and arms.capacity(likely, order)
+    # A subset that must be masked stays so, though the branch could run on some larger size.
+    sizes = sorted({max(arms.capacity(size, order), likely) for size in sizes})
     sized, remat = _sized(arms, kept, order, sizes), arms.options.remat
     _refuse_state_in_gradients(sized[0])
     index = order.smallest_fit([0, *sizes])

@@ -776,3 +776,15 @@ def test_a_scale_for_each_group_is_masked_though_a_statistic_is_folded_into_it(s
 def test_rows_that_indices_in_x_reorder_are_not_the_examples(move):
     model = lambda x: (h := move(*x)) + f(h)  # noqa: E731
     assert find_residuals(model, (X, np.array([3, 0, 2, 1])))[0].rows == "unknown"
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_given_gates_mask_a_branch_that_fails_on_their_number_of_rows(is_traced):
+    def branch(h):
+        return f(h) * jnp.concatenate(jnp.split(h, 2)[::-1])  # Three rows cannot be halved.
+
+    x, gates = normal(6, 4, 4), np.arange(6)[None] % 2 == 0
+    run = lambda gates: subset(lambda h: h + branch(h), x, gates=gates)  # noqa: E731
+    assert_close(
+        (jax.jit(run) if is_traced else run)(gates), x + factors(gates[0], 0.5) * branch(x)
+    )
