@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxreg._depth.model.bounds import Bounds, bounds_of, range_of
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
+from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.steps import constant
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -142,8 +143,7 @@ class Choices:
             if value in stop or not facts.keys() >= set(sources) or is_opaque:
                 facts[value] = _Facts(range_of(program, value), axes)
             elif node and node.bodies:
-                results = (body.outputs[node.outs.index(value)] for body in node.bodies)
-                facts[value] = _Facts.of_any([facts[result] for result in results])
+                facts[value] = self._of_any_body(node, value, facts)
             elif node is None:  # A constant, or what a scan hands to its body.
                 is_handed = len(sources) == 1
                 bounds = facts[sources[0]].bounds if is_handed else range_of(program, value)
@@ -156,8 +156,33 @@ class Choices:
                 facts[value] = _Facts(bounds, axes - self._constant_axes(node, facts))
         return facts[choice].bounds, facts[choice].axes
 
+    def _of_any_body(self, node: Node, value: Value, facts: dict[Value, "_Facts"]) -> "_Facts":
+        cases = [facts[body.outputs[node.outs.index(value)]] for body in node.bodies]
+        ends = [end for case in cases for end in case.bounds]
+        axes = frozenset[int]().union(*(case.axes for case in cases))
+        is_drawn = node.name == ops.COND and node.ins[0] in self.values
+        may_vanish = is_drawn and any(case.bounds == (0, 0) for case in cases)
+        return _Facts((min(ends), max(ends)), frozenset() if may_vanish else axes)
+
+    def _spreads_examples(self, node: Node) -> bool:
+        """Whether it hands each example's choice to its parts, as `keep[graph_of_node]` does."""
+        if node.name != ops.GATHER or node.ins[0] not in self.values or node.ins[1] in self.drawn:
+            return False
+        return self._program.size(node.ins[0]) == self.examples < self._program.size(node.outs[0])
+
+    def _repeats_one_value(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
+        """The axis along which it joins copies of one value, if it does."""
+        if node.name not in ops.JOINS:
+            return set()
+        axis = ops.joined_axis(node.name, node.params)
+        sources = {source_of(self._program, value, ops.KEEPS_NUMBERS) for value in node.ins}
+        varies = node.name != ops.STACK and any(axis in facts[value].axes for value in node.ins)
+        return {axis} if len(sources) == 1 and not varies else set()
+
     def _constant_axes(self, node: Node, facts: dict[Value, "_Facts"]) -> set[int]:
         rank = len(self._program.shape(node.outs[0]))
+        if self._spreads_examples(node):  # Whatever its layout, it drops whole examples.
+            return set(range(rank))
         if len(node.ins) == 1 and (node.name in ops.RELABELS or node.name in (HAND_ON, ops.TILE)):
             return set(range(rank)) - facts[node.ins[0]].axes
         if node.name == ops.RESHAPE and ops.keeps_order(node.name, node.params):
@@ -176,7 +201,7 @@ class Choices:
         if node.name == ops.SELECT and node.ins[0] in self.values:
             has_zero = any(facts[case].bounds == (0, 0) for case in node.ins[1:])
             counted = [v in self.values or not has_zero for v in node.ins]
-        return {
+        return self._repeats_one_value(node, facts) | {
             link.outs[0]
             for link in self._program.links(node)
             if not any(
@@ -206,9 +231,3 @@ class Choices:
 class _Facts:
     bounds: Bounds
     axes: frozenset[int]
-
-    @classmethod
-    def of_any(cls, cases: Sequence["_Facts"]) -> "_Facts":
-        """What holds whichever of them is picked."""
-        ends = [end for case in cases for end in case.bounds]
-        return cls((min(ends), max(ends)), frozenset().union(*(case.axes for case in cases)))

@@ -65,7 +65,17 @@ def mask_if_training(rate):
     return lax.cond(jnp.array(DT).sum() > 0, draw, lambda: jnp.ones_like(X))
 
 
+def keep():
+    return random.bernoulli(KEY, 0.8, (4,))
+
+
 MASKS = {
+    "stacked for each token": lambda x: x + f(x) * jnp.stack([keep()] * 4, 1)[..., None],
+    "joined for each token": lambda x: x + f(x) * jnp.hstack([keep()[:, None]] * 4)[..., None],
+    "looked up by token": lambda x: x + f(x) * keep()[jnp.arange(16) // 4].reshape(4, 4, 1),
+    "a layer scale or zeros": lambda x: (
+        x + f(x) * lax.cond(keep()[0], lambda: DT, lambda: jnp.zeros(4))
+    ),
     "spread out in a cond": lambda x: x + f(x) * mask_if_training(0.2),
     "complex": lambda x: (x + drop_path(f(x) * 1j)).real,
     "the norm of a random step's result": lambda x: jax.nn.standardize(results_of_steps(x))[
