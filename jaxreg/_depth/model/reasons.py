@@ -152,7 +152,7 @@ class Reasons:
         is_stream = node.name != ops.ADD_GRADIENTS and self.program.shape(node.outs[0])
         if is_stream and self._differ_by_work(first, last):
             return _BACKWARDS if is_backwards else UNRELATED
-        return None
+        return self._stacked(graph, node)
 
     def _differ_by_work(self, one: Value, other: Value) -> bool:
         """Whether real work leads to only one of the two, whatever else may need that work."""

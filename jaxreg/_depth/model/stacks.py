@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value, walk
+from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -20,8 +21,12 @@ def stacked_terms(trace: Trace, node: Node) -> list[tuple[Node, int]]:
     for array, size in _summed(program, node):
         makers = filter(None, map(program.maker.get, sorted(_holders(trace, array, size))))
         for maker in (own for own in makers if own.name in ops.JOINS | ops.UPDATES):
-            places = (i for i, value in enumerate(maker.ins) if value in trace.from_x)
-            terms += [(maker, i) for i in places if program.size(maker.ins[i]) == size]
+            places = [i for i, value in enumerate(maker.ins) if value in trace.from_x]
+            single = [i for i in places if program.size(maker.ins[i]) == size]
+            # Beside a single term, a longer part of a join is several.
+            terms += [
+                (maker, i) for i in (places if single and maker.name in ops.JOINS else single)
+            ]
     return terms
 
 
@@ -29,6 +34,8 @@ def _summed(program: Program, node: Node) -> Iterator[tuple[Value, int]]:
     """Each operand whose entries it adds up, with the size of one term."""
     if node.name == ops.SCATTER_ADD:  # As in a segment_sum.
         yield node.ins[-1], program.size(node.outs[0])
+    if node.name == ops.ADD and len(arrays := {source_of(program, v) for v in node.ins}) == 1:
+        yield arrays.pop(), program.size(node.outs[0])  # As in both[0] + both[1].
     axes = [(node.params["axis"],)] if node.name == ops.CUMSUM else []
     for pair in axes or ops.summed_axes(node.name, node.params):
         for value, axis in zip(node.ins, pair, strict=True):

@@ -165,8 +165,8 @@ def in_a_buffer(x):
     return buffer.at[1].set(f(buffer.sum(0))).sum(0)
 
 
-def in_a_stacked_carry(x):
-    step = lambda both, w: (jnp.stack([h := both.sum(0), f(h, w)]), None)  # noqa: E731
+def in_a_stacked_carry(x, add=lambda both: both.sum(0)):
+    step = lambda both, w: (jnp.stack([h := add(both), f(h, w)]), None)  # noqa: E731
     return lax.scan(step, jnp.stack([x, jnp.zeros_like(x)]), OTHERS)[0][0]
 
 
@@ -179,6 +179,8 @@ DISGUISED = [
     (lambda x: jnp.stack([x, f(x)]).cumsum(0)[-1], "stacked and then summed"),
     (in_a_buffer, "stacked and then summed"),
     (in_a_stacked_carry, "stacked and then summed"),
+    (lambda x: in_a_stacked_carry(x, lambda both: both[0] + both[1]), "stacked and then summed"),
+    (lambda x: jnp.vstack([x[None], f(x, OTHERS[:, None])]).sum(0), "stacked and then summed"),
     (by_segments, "stacked and then summed"),
     (lambda x: ((y := f(x)) - x, y), "subtracted from the branch"),
     (lambda x: ((y := f(x)).at[:, :2].add(x[:, :2]), y), "neither side"),
