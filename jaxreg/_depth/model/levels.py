@@ -60,7 +60,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 continue
             begun = _begun_inside(trace, outer, layers)
             needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
-            inner = [item for item in needed if begun & _origins(item)]
+            inner = [item for item in needed if begun & origins_of(item)]
             own_work = work([outer]) - work(needed) + _shared_work(trace, outer, items)
             if not inner and _only_passes_layers(trace, outer, needed):
                 passed_over.append((outer.line, ACROSS))
@@ -71,7 +71,9 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 pass_over(graph, [item for item in inner if item not in fed], _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
                 pass_over(graph, aside if own_work > work(aside) else [], _INNER)
-                made = [item for item in chosen[graph] if (begun - {outer.origin}) & _origins(item)]
+                made = [
+                    item for item in chosen[graph] if (begun - {outer.origin}) & origins_of(item)
+                ]
                 shared = _ending_in(trace, sums, graph, outer, made, chosen[graph])
                 pass_over(graph, shared if own_work > work(shared) else [], _SHARED)
             elif outer in repeated or not all(found in repeated for found in sums_of(inner)):
@@ -102,7 +104,7 @@ def _feedthroughs(trace: Trace, inner: Sequence[Item], layers: Mapping[Node, Ite
     scaled = [item for item in inner if isinstance(item, Sum) and is_scaled(item)]
     chained = set[Item]()
     for later in inner if scaled else ():
-        stream = stream_of(trace, _origins(later), layers)
+        stream = stream_of(trace, origins_of(later), layers)
         if earlier := [item for item in inner if not stream.isdisjoint(node_of(item).outs)]:
             chained.update(earlier, [later])
     return [item for item in scaled if item not in chained]
@@ -122,7 +124,7 @@ def _begun_inside(trace: Trace, outer: Sum, layers: Mapping[Node, Item]) -> set[
     begun = {outer.origin}
     for node in between(trace, outer.origin, outer.branch):
         if node in layers:
-            is_begun = not begun.isdisjoint(_origins(layers[node]))
+            is_begun = not begun.isdisjoint(origins_of(layers[node]))
         elif node.name == ops.ADD and not begun.issuperset(node.ins):
             is_begun = not (
                 begun.isdisjoint(node.ins) or _joins_layers(trace, node, begun, outer, layers)
@@ -150,7 +152,7 @@ def _on_other_inputs(
     aside = [item for item in needed if node_of(item) not in outer.path]
     aside = [item for item in aside if isinstance(item, Node) or outer.alone.issuperset(item.path)]
     totals = {value for node in layers.keys() - set(map(node_of, aside)) for value in node.outs}
-    return [item for item in aside if totals.isdisjoint(stream_of(trace, _origins(item), layers))]
+    return [item for item in aside if totals.isdisjoint(stream_of(trace, origins_of(item), layers))]
 
 
 def stream_of(trace: Trace, values: Iterable[Value], layers: Mapping[Node, Item]) -> set[Value]:
@@ -161,7 +163,7 @@ def stream_of(trace: Trace, values: Iterable[Value], layers: Mapping[Node, Item]
         if node is None:
             return ()
         if node in layers:
-            return _origins(layers[node])
+            return origins_of(layers[node])
         return () if trace.program.does_work(node) else trace.from_x.intersection(node.ins)
 
     return walk(trace.from_x.intersection(values), earlier)
@@ -184,7 +186,7 @@ def _ending_in(
     totals = {value for item in set(standing).intersection(others) for value in node_of(item).outs}
 
     def is_alone_on_stream(item: Item) -> bool:
-        starts = _origins(item)  # It comes back to these in the next step of a scan.
+        starts = origins_of(item)  # It comes back to these in the next step of a scan.
         goes_on = (streams | starts) & _carried_to(trace, graph, node_of(item), outer)
         return not goes_on and totals.isdisjoint(_terms(trace, starts, outer))
 
@@ -226,9 +228,9 @@ def _added_to(trace: Trace, sums: Sums, item: Item) -> set[Value]:
     origins = [value for own in inner for value in _added_to(trace, sums, own)]
     streams = stream_of(trace, origins, {node_of(own): own for own in inner})
     pairs = zip(item.ins, body.inputs, strict=True)
-    return _origins(item).intersection(outside for outside, inside in pairs if inside in streams)
+    return origins_of(item).intersection(outside for outside, inside in pairs if inside in streams)
 
 
-def _origins(item: Item) -> set[Value]:
+def origins_of(item: Item) -> set[Value]:
     """The stream that it adds to. For a scan, that is any of its carries."""
     return {item.origin} if isinstance(item, Sum) else set(item.scan.operands(item.ins)[1])

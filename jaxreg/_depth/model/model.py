@@ -4,8 +4,8 @@
 `enclosure`, `gradients`, `readers`, `memories` and `carries`, and `reasons` says why it passes
 others over, such as sums of `stacks`. By their `weights`, `scans` sets aside the residuals that are
 steps in time, `repeats` marks those that may be steps, and `conditioning` those that may be none.
-`levels` chooses among those that enclose one another, and `masks` finds those that the model
-`drops` by `choices` of its own. That makes a `Model`.
+`crossings` chooses between those that overlap, and `levels` among those that enclose one another.
+`masks` finds those that the model `drops` by `choices` of its own. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
@@ -27,6 +27,7 @@ from jaxreg._core.types import BranchState, Stream
 from jaxreg._depth.model import retracing, whole_batch
 from jaxreg._depth.model.batch import WHOLE, Batch, Layout, follow_batch
 from jaxreg._depth.model.conditioning import conditioned_sums
+from jaxreg._depth.model.crossings import uncrossed
 from jaxreg._depth.model.depth import KeptSteps, Obstacle, kept_steps
 from jaxreg._depth.model.graph import Node, Value, own_line
 from jaxreg._depth.model.levels import one_level
@@ -63,9 +64,10 @@ class Model:
     def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
         self.call, self.x, self.state = call, x, state
         self.trace = Trace.of(call, x, state)
-        candidates = find_sums(self.trace, scans_over_time(self.trace))
+        sums = find_sums(self.trace, scans_over_time(self.trace))
+        candidates, crossed = uncrossed(self.trace, sums)
         self.repeated = repeated_sums(self.trace, candidates)
-        self.conditioned = conditioned_sums(self.trace, candidates)
+        self.conditioned = conditioned_sums(self.trace, candidates) | crossed
         self.sums = one_level(self.trace, candidates, self.repeated)
         self.residuals = list(self.sums.in_order(self.trace.graph))
 

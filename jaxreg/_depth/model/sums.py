@@ -273,13 +273,7 @@ class _Search:
 
     def _direct(self, origin: Value, path: Sequence[Node], own: Collection[Node]) -> list[Node]:
         """The part of the path that crosses no other layer. The branch's `own` sums are none."""
-        inside = {node for node in path if node in own and not self._has_as_branch(node, origin)}
-        return onwards(origin, [n for n in path if n in inside or not self._bars(n, origin)])
-
-    def _has_as_branch(self, node: Node, origin: Value) -> bool:
-        """A total of the layers' branches, as of a WaveNet's skips, is no stream of theirs."""
-        layer = self._layers.get(node)
-        return isinstance(layer, Sum) and root(self.trace, layer.branch) == origin
+        return onwards(origin, [n for n in path if n in own or not self._bars(n, origin)])
 
     def _without_layers(self, origin: Value, path: Sequence[Node], own: set[Node]) -> set[Node]:
         """Those of `own` that the origin reaches, if some are work outside the path's layers.

@@ -73,7 +73,7 @@ def test_a_branch_that_is_added_twice_does_not_get_two_gates():
         gated(handing_on(lambda h, branch, before: h + branch), X)
 
 
-@pytest.mark.parametrize("order", ["hay", "hya"])
+@pytest.mark.parametrize("order", ["hay", "hya", "yah"])
 def test_a_branch_that_is_added_once_more_for_the_next_branch_is_refused(order):
     def model(h):
         a = f(h)
@@ -81,15 +81,7 @@ def test_a_branch_that_is_added_once_more_for_the_next_branch_is_refused(order):
         return first + second + third
 
     with pytest.raises(ValueError, match="added to the same shortcut twice"):
-        gated(model, X)
-
-
-def test_two_branches_that_are_summed_first_get_one_gate_though_one_reads_the_other():
-    def model(h, gate=1.0):
-        a = f(h)
-        return gate * (f(h + a, OTHERS[0]) + a) + h
-
-    assert_close(gated(model, X, gates=HALF[None], mode="row"), model(X, factors(HALF)))
+        gated(model, X, where=lambda found: True)
 
 
 def test_a_branch_that_is_handed_on_and_also_read_is_listed():

@@ -127,14 +127,33 @@ def test_a_branch_that_adds_a_memory_keeps_its_gate_though_the_memory_reads_it(i
     assert_close(gated(model, X, gates=[False] * 3), X)
 
 
-@pytest.mark.parametrize("depth", [2, 3])
-def test_a_total_of_the_branches_is_no_residual(depth):
-    def model(x, g=None):
-        skips = []
-        for i, w in enumerate(OTHERS[:depth]):
-            skips.append(f(x, w))
-            x = x + on(g, i, skips[-1])
-        return functools.reduce(jnp.add, skips)
+def with_skips(x, g=None, depth=3):
+    skips = []
+    for i, w in enumerate(OTHERS[:depth]):
+        skips.append(f(x, w))
+        x = x + on(g, i, skips[-1])
+    return functools.reduce(jnp.add, skips)
 
-    gates = np.arange(depth) > 0  # Nothing reads the last sum, so it has no gate.
-    assert_close(gated(model, X, gates=gates[:-1]), model(X, factors(gates)))
+
+def with_positions(x, g=None, depth=3):
+    """As in the decoder of Segment Anything, whose queries start from their positions."""
+    h = f(x)
+    for i, w in enumerate(OTHERS[:depth]):
+        h = jax.nn.standardize(h + on(g, i, f(h + x, w)))
+    return h
+
+
+def test_a_total_of_the_branches_is_no_residual():
+    gates = [False, True, True]  # Nothing reads the last sum, so it has no gate.
+    assert_close(gated(with_skips, X, gates=gates[:-1]), with_skips(X, factors(gates)))
+
+
+def test_a_position_that_also_starts_the_stream_is_no_shortcut():
+    gates = [False, True, True]
+    assert_close(gated(with_positions, X, gates=gates), with_positions(X, factors(gates)), 1e-4)
+
+
+@pytest.mark.parametrize(("model", "depth"), [(with_skips, 2), (with_positions, 1)])
+def test_two_sums_that_cross_with_no_other_layer_leave_the_choice_to_the_caller(model, depth):
+    with pytest.raises(ValueError, match="Pass where="):
+        gated(functools.partial(model, depth=depth), X)
