@@ -21,7 +21,9 @@ _Out = TypeVar("_Out")
 
 
 def lifted(
-    run: Callable[[Pure, BranchState, PyTree], tuple[_Out, BranchState]], module: nn.Module
+    run: Callable[[Pure, BranchState, PyTree], tuple[_Out, BranchState]],
+    module: nn.Module,
+    moves_rngs: bool = True,
 ) -> _Out:
     """Calls `run(pure, variables, rngs) -> (out, variables)`, and stores those in `module`.
 
@@ -43,7 +45,8 @@ def lifted(
                 return out, jax.tree.map(dict.__or__, variables, changed(own), is_leaf=_is_dict)
 
             results = run(pure, variables, rngs)
-            for snapshot in after:  # A later trace is of another batch, and may have failed.
+            # A later trace is of another batch, and may have failed.
+            for snapshot in after if moves_rngs else before:
                 _restore(snapshot)
             return results
 

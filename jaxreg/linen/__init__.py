@@ -1,7 +1,7 @@
 """Flax Linen modules. The norms and `Dropout` are drop-in subclasses of Flax's."""
 
 from jaxreg.linen._gates import DropPath, LayerDrop, Residual
-from jaxreg.linen._in_place import gate_residuals, layer_drop, residual
+from jaxreg.linen._in_place import find_residuals, gate_residuals, layer_drop, residual
 from jaxreg.linen._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from jaxreg.linen._regularisers import DropBlock, Dropout, DropTokens, LayerScale
 from jaxreg.linen._stack import LayerStack
@@ -19,6 +19,7 @@ __all__ = [
     "LayerStack",
     "RMSNorm",
     "Residual",
+    "find_residuals",
     "gate_residuals",
     "layer_drop",
     "residual",

@@ -1,6 +1,7 @@
 """Gates for a Linen module that already exists, with its variables carried through them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Literal, Unpack, overload
 
 import flax.linen as nn
@@ -28,7 +29,8 @@ from jaxreg._depth.gate.options import GateOptions, GatesLike, LayerDropKeywords
 from jaxreg._depth.gate.rates import RateLike, RatesLike
 from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
-from jaxreg._depth.model.table import Group, Where
+from jaxreg._depth.model.model import Model
+from jaxreg._depth.model.table import FoundResidual, Group, Table, Where, check_choice
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._jax.remat import Remat
 
@@ -256,6 +258,43 @@ def gate_residuals(
         return model_gates(call, x, variables)
 
     return lifted(carry, module)
+
+
+def find_residuals(
+    fn: Fn, module: nn.Module, x: Stream, *args: object, where: Where = None, group: Group = None
+) -> Sequence[FoundResidual]:
+    """Finds the sums that `jaxreg.linen.gate_residuals` would gate. The module does not change.
+
+    It is `jaxreg.analysis.find_residuals` with the module's variables as the state. So the table
+    also says what the gates do to batch statistics and sown values, and how much work those leave.
+
+    Args:
+      fn: The forward pass, `fn(module, x, *args)`. It must use only the module that it receives.
+      module: A bound Linen module. Give `bind` the `mutable` and `rngs` that you train with.
+
+    Returns:
+      A `FoundResidual` for each sum. Printed, the sequence is a table.
+
+    Example:
+      >>> import flax.linen as nn, jax, jaxreg.linen
+      >>> x = jax.numpy.ones(2)
+      >>> dense = nn.Dense(2).bind(nn.Dense(2).init(jax.random.key(0), x))
+      >>> len(jaxreg.linen.find_residuals(lambda m, x: x + m(x), dense, x))
+      1
+    """
+    check_choice(where, group)
+    _check_bound(module)
+
+    def search(pure: Pure, variables: BranchState, rngs: PyTree) -> PyTree:
+        def call(x: Stream, variables: BranchState) -> PyTree:
+            return pure(variables, rngs, lambda own: fn(own, x, *args))
+
+        table = Table(Model(call, x, variables)).chosen(where, group)
+        for found in table:
+            _ = found.rows  # It may trace again, which would move the module's streams if left.
+        return table, variables
+
+    return lifted(search, module, moves_rngs=False)
 
 
 def _check_bound(module: nn.Module) -> None:

@@ -14,7 +14,7 @@ from tests.helpers import KEY, assert_close, normal
 
 
 def test_both_apis_have_the_same_names():
-    assert {*ours.__all__, "find_residuals", "with_rate"} == set(jaxreg.nnx.__all__)
+    assert [*ours.__all__, "with_rate"] == jaxreg.nnx.__all__
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -53,8 +53,8 @@ def find_residuals(
     """Finds the sums `h + branch(h)` that `jaxreg.gate_residuals` would gate. Nothing is run.
 
     Args:
-      fn: The model, `fn(x, *args) -> y`. For an NNX module that changes its own variables, use
-        `jaxreg.nnx.find_residuals`.
+      fn: The model, `fn(x, *args) -> y`. For a Flax module that changes its own variables, use
+        `jaxreg.nnx.find_residuals` or `jaxreg.linen.find_residuals`.
       x: An array, or a pytree of arrays. A `jax.ShapeDtypeStruct` will do for each.
       *args: Further arguments for `fn`.
       state: As in `jaxreg.gate_residuals`. Pass it here too, since it changes what can be skipped.

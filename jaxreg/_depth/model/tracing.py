@@ -22,7 +22,7 @@ _CAPTURED = (
     "fn changes a Flax module that it closes over (batch statistics, RNG counters, sown values or "
     "new parameters), which a gate cannot undo. Pass the module to gate_residuals(key, fn, module, "
     "x, ...) of jaxreg.nnx or jaxreg.linen, and use only the module that fn receives. For the "
-    "table of an NNX module, use jaxreg.nnx.find_residuals(fn, module, x)."
+    "table, use their find_residuals(fn, module, x)."
 )
 
 

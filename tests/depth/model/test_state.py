@@ -1005,3 +1005,24 @@ def test_the_table_says_that_a_dropped_branch_writes_a_slice_of_its_input():
 
     new = gated(model, X, state=X[:2], gates=[False, False])[1]
     assert (new[0] != X[0]).all() and "still writes" in str(find_residuals(model, X, state=X[:2]))
+
+
+def test_a_linen_table_sees_sown_values_and_leaves_the_module_as_it_was():
+    class Blocks(nn.Module):
+        @nn.compact
+        def __call__(self, h):
+            for w in WEIGHTS:
+                y = nn.Dropout(0.5, deterministic=False)(f(h, w))
+                self.sow("largest", "entry", y.max(), jnp.maximum, lambda: 0.0)
+                h = h + nn.BatchNorm(False)(y)
+            return h
+
+    variables = jax.jit(Blocks().init)(KEY, X)
+    variables.pop("largest")
+    options = {"mutable": ["batch_stats", "largest"], "rngs": {"dropout": KEY}}
+    bound = Blocks().bind(variables, **options)
+    table = jaxreg.linen.find_residuals(lambda module, x: module(x), bound, X)
+    assert [found.rows for found in table] == ["mixed"] * 3
+    assert "['largest']['entry'] merges the branches" in str(table)
+    assert_close({name: own for name, own in bound.variables.items() if own}, variables)
+    assert_close(bound(X), Blocks().apply(variables, X, **options)[0])
