@@ -245,7 +245,7 @@ class _Search:
         for origin in self._origins_and_terms(shortcut):
             path = between(trace, origin, branch)
             if not any(map(program.does_work, path)):
-                if path and node.name in (ops.ADD, ops.SUB):
+                if path:
                     reason = reason or self._reasons.workless(graph, node, position, path)
                 continue
             alone = frozenset(needed_alone(trace, graph, node, position))

@@ -160,6 +160,11 @@ def handing_on_in_while_loop(x):
     return lax.while_loop(lambda carry: carry[2] < 3, step, (x, jnp.zeros_like(x), 0))[0]
 
 
+def handing_on_an_fft(x):
+    step = lambda carry, _: ((h := carry[0] + carry[1], jnp.fft.fft2(h).real), None)  # noqa: E731
+    return lax.scan(step, (x, jnp.zeros_like(x)), length=3)[0][0]
+
+
 def in_a_buffer(x):
     buffer = jnp.zeros((3, *x.shape)).at[0].set(x)
     return buffer.at[1].set(f(buffer.sum(0))).sum(0)
@@ -265,6 +270,8 @@ def added_to_a_ref(h, c):
     [
         (lambda h, c: h + jnp.fft.fft2(h).real, "such as by an FFT"),
         (lambda h, c: h - jnp.fft.fft2(h).real, "such as by an FFT"),
+        (lambda h, c: h.at[:, 1:].add(jnp.fft.fft2(h).real[:, 1:]), "such as by an FFT"),
+        (lambda h, c: handing_on_an_fft(h), "such as by an FFT"),
         (lambda h, c: h * (1 + f(h)), "written as h * (1 + f(h))"),
         (lambda h, c: h * (1 + f(h.mean(1)))[:, None], "written as h * (1 + f(h))"),
         (lambda h, c: h + jnp.tanh(h) * f(c), "does not read the shortcut"),
