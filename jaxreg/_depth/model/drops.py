@@ -18,8 +18,11 @@ BatchAxis = Callable[[Value], int | None]  # None where the examples were lost t
 
 
 class Drops:
-    def __init__(self, trace: Trace, batch_axis: BatchAxis) -> None:
+    """`vmaps` is the most that stand around a residual sum."""
+
+    def __init__(self, trace: Trace, batch_axis: BatchAxis, vmaps: int) -> None:
         self._trace, self._program, self._batch_axis = trace, trace.program, batch_axis
+        self._vmaps = vmaps
         self.choices = Choices(trace)
         self._is_batched = any(len(trace.program.shape(value)) > 1 for value in trace.x)
 
@@ -82,13 +85,15 @@ class Drops:
     def _axes_of_examples(self, node: Node) -> set[int]:
         """Those of the batch, and those before it, for an ensemble's members or stacked views.
 
-        In `(tokens, batch, features)`, a mask on the first two axes drops tokens.
+        In `(tokens, batch, features)`, a mask on the first two axes drops tokens. An axis after the
+        batch counts if whole blocks are mapped over it, as over the frames of a clip.
         """
         axis, mapped = self._batch_axis(node.outs[0]), ops.vmaps_around(node.path)
         if axis is None:
             return {*range(mapped + 1), *self._batch_axes(node.outs[0])}
-        has_tokens = len(self._program.shape(node.outs[0])) > axis + 2
-        return {axis, *range(axis if has_tokens else min(axis, mapped))}
+        rank = len(self._program.shape(node.outs[0]))
+        before = range(axis if rank > axis + 2 else min(axis, mapped))
+        return {axis, *before, *range(min(mapped, self._vmaps, rank - 2))}
 
     def _batch_axes(self, value: Value) -> set[int]:
         """Where the examples were lost track of, the first axes, as in `(shards, rows, ...)`."""

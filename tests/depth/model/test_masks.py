@@ -65,11 +65,20 @@ def mask_if_training(rate):
     return lax.cond(jnp.array(DT).sum() > 0, draw, lambda: jnp.ones_like(X))
 
 
+def for_each_frame(fn, x):
+    return jax.vmap(jax.vmap(fn))(jnp.stack([x, -x], 1), random.split(KEY, (4, 2)))
+
+
+def dropped(y, key):
+    return y * random.bernoulli(key, 0.8)
+
+
 def keep():
     return random.bernoulli(KEY, 0.8, (4,))
 
 
 MASKS = {
+    "for each frame": lambda x: for_each_frame(lambda h, key: h + dropped(f(h), key), x),
     "stacked for each token": lambda x: x + f(x) * jnp.stack([keep()] * 4, 1)[..., None],
     "joined for each token": lambda x: x + f(x) * jnp.hstack([keep()[:, None]] * 4)[..., None],
     "looked up by token": lambda x: x + f(x) * keep()[jnp.arange(16) // 4].reshape(4, 4, 1),
@@ -248,6 +257,7 @@ MASKS = {
 }
 NOT_MASKS = {
     "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
+    "heads": lambda x: x + for_each_frame(dropped, f(x)).sum(1),
     "rate 0 in a cond": lambda x: x + f(x) * mask_if_training(0.0),
     "rate 0, complex": lambda x: (x + floored(f(x) * 1j, 0.0)).real,
     "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
