@@ -71,7 +71,10 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
         return trace.main.intersection(program.sinks[value]) - around
 
     def earlier(value: Value) -> Iterable[Value]:
-        return trace.from_x.intersection(program.sources[value])
+        call = program.made_by(value, *ops.CALLS)  # Only its body shows a softmax in it.
+        return trace.from_x.intersection(program.sources[value]).difference(
+            call.ins if call else ()
+        )
 
     def up_to_work(start: Value, step: Step, *bars: str) -> set[Value]:
         """What it comes to, as far as the first results of work or of the `bars`."""

@@ -145,6 +145,10 @@ with_rule = jax.custom_jvp(added_by_kernel)
 with_rule.defjvps(lambda t, *_: t, lambda t, *_: t)
 
 
+softmax_with_rule = jax.custom_jvp(lambda scores: jax.nn.softmax(scores))
+softmax_with_rule.defjvp(functools.partial(jax.jvp, jax.nn.softmax))
+
+
 def handing_on(add):
     """The last branch is left out, so that only the sum inside the scan can be listed."""
 
@@ -351,6 +355,7 @@ def test_the_table_says_if_a_scan_starts_from_learned_queries(is_learned):
     [
         lambda scores, edges: jax.nn.softmax(scores + edges),
         lambda scores, edges: (jax.nn.softmax(scores) + edges) / 2,
+        lambda scores, edges: (softmax_with_rule(scores) + edges) / 2,
     ],
 )
 def test_a_bias_on_attention_has_no_gate_though_the_tokens_are_made_from_it(weights):
