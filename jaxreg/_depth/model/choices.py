@@ -22,6 +22,10 @@ Case = TypeVar("Case")
 _SMALL = 2**16  # Entries. A larger table is not read.
 # The entry with which one operand settles the result.
 _DECISIVE = {ops.MUL: 0, ops.DIV: 0, ops.AND: 0, ops.MIN: 0, ops.OR: 1, ops.MAX: 1}
+_KEEPS_TWO_VALUES = {
+    *(HAND_ON, ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.NEGATE, ops.SELECT, ops.SIGN),
+    *(ops.KEEPS_NUMBERS | ops.PICKS),
+}
 _CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.AND}
 
 
@@ -127,6 +131,18 @@ class Choices:
             return self._program.size(table) <= 2
         return not entries.all() and (entries.size <= 2 or len(np.unique(entries)) < entries.size)
 
+    def has_two_values(self, choice: Value) -> bool:
+        """Whether it is always at one of its bounds, as a random sign is."""
+        program, node = self._program, self._program.maker.get(choice)
+        low, high = self.facts(choice)[0]
+        if not program.is_inexact(choice) and high - low <= 1:
+            return True
+        varying = [own for own in program.sources[choice] if len(set(self.facts(own)[0])) > 1]
+        if len(varying) != 1 or (node and node.name not in _KEEPS_TWO_VALUES):
+            return False
+        is_sign_of_noise = node is not None and node.name == ops.SIGN
+        return (is_sign_of_noise and varying[0] not in self.values) or self.has_two_values(*varying)
+
     def switched(self, switch: Value, cases: Sequence[Case]) -> Sequence[Case]:
         """The cases that a flag such as `training` may pick. None if it is no single number."""
         (low, high), axes = self.facts(switch)
@@ -150,7 +166,7 @@ class Choices:
                 if is_handed:
                     lost = len(program.shape(sources[0])) - len(program.shape(value))
                     axes &= {axis - lost for axis in facts[sources[0]].axes}
-                facts[value] = _Facts(bounds, axes)
+                facts[value] = _Facts(bounds, axes if bounds[0] < bounds[1] else frozenset())
             else:
                 bounds = bounds_of(program, node, value, [facts[v].bounds for v in sources])
                 facts[value] = _Facts(bounds, axes - self._constant_axes(node, facts))

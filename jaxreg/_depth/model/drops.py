@@ -70,7 +70,7 @@ class Drops:
             if is_product and len(axes) < len(own):
                 continue  # It varies along an axis that is summed over.
             if is_product:
-                is_sign = (low, high) == (-1, 1)
+                is_sign = low < 0 < high and self.choices.has_two_values(choice)
                 may_drop = low <= 0 <= high and not is_sign
             else:
                 may_drop = low != high

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax, random
 
@@ -78,6 +79,9 @@ def keep():
 
 
 MASKS = {
+    "times a sign": lambda x: x + f(x) * (keep() * random.rademacher(KEY, (4,)))[:, None, None],
+    "one of three": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), -1, 2),
+    "a rate for each token": lambda x: x + f(x) * (random.uniform(KEY, (4, 1, 1)) < np.ones(4) / 2),
     "for each frame": lambda x: for_each_frame(lambda h, key: h + dropped(f(h), key), x),
     "stacked for each token": lambda x: x + f(x) * jnp.stack([keep()] * 4, 1)[..., None],
     "joined for each token": lambda x: x + f(x) * jnp.hstack([keep()[:, None]] * 4)[..., None],
@@ -258,6 +262,8 @@ MASKS = {
 NOT_MASKS = {
     "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
     "heads": lambda x: x + for_each_frame(dropped, f(x)).sum(1),
+    "rademacher": lambda x: x + f(x) * random.rademacher(KEY, (4, 1, 1)),
+    "a sign by where": lambda x: x + f(x) * jnp.where(keep(), 0.5, -0.5)[:, None, None],
     "rate 0 in a cond": lambda x: x + f(x) * mask_if_training(0.0),
     "rate 0, complex": lambda x: (x + floored(f(x) * 1j, 0.0)).real,
     "random sign": lambda x: x + f(x) * (2.0 * random.bernoulli(KEY, 0.5, (4, 1, 1)) - 1),
