@@ -6,7 +6,7 @@ may be scaled or go through dropout, since a factor before those equals a factor
 """
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value
 from jaxreg._depth.model.paths import is_plain_zero, root, unscaled
@@ -40,7 +40,7 @@ class Carries:
         """
         for other in self._others(node):
             uses: list[Node] = []
-            if self._follow(other, node, uses, set()) and any(own.name == ops.ADD for own in uses):
+            if self._follow(other, node, uses, set()) and additions_among(uses):
                 return other.ins[0], uses
         return None
 
@@ -69,7 +69,8 @@ class Carries:
                 is_added = self._only_added(stream, user.outs[0], uses, seen)
                 uses.append(user)
             else:
-                is_added = user.name == ops.ADD and stream in (root(trace, v) for v in user.ins)
+                shortcuts = {ops.ADD: user.ins, ops.SUB: user.ins[:1]}.get(user.name, [])
+                is_added = stream in (root(trace, value) for value in shortcuts)
                 uses.append(user)
             if not is_added:
                 return False
@@ -84,6 +85,10 @@ class Carries:
         cases = set(node.ins[1:]) - {value} if node.name == ops.SELECT else ()
         has_no_offset = all(is_plain_zero(self.program, case) for case in cases)
         return bool(node.outs) and unscaled(self.trace, node.outs[0]) == value and has_no_offset
+
+
+def additions_among(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.name in (ops.ADD, ops.SUB)]
 
 
 def _is_coarse(program: Program, cast: Node) -> bool:

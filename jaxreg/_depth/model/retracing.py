@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from jaxreg._depth.model.batch import Batch, Layout
+from jaxreg._depth.model.carries import additions_among
 from jaxreg._depth.model.graph import Graph, Node, Value, walk, with_bodies
 from jaxreg._depth.model.owners import Plan, Unit
 from jaxreg._depth.model.sums import Sum
@@ -188,5 +189,5 @@ def total_layout(batch: Batch, found: Sum) -> Layout | None:
     own = batch.layout(found.total)
     if own or any(node.name in ops.MOVES for node in found.later):
         return own
-    added = {batch.layout(node.outs[0]) for node in found.later if node.name == ops.ADD}
+    added = {batch.layout(node.outs[0]) for node in additions_among(found.later)}
     return added.pop() if len(added) == 1 else None

@@ -16,7 +16,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jaxreg._depth.model.carries import Carries
+from jaxreg._depth.model.carries import Carries, additions_among
 from jaxreg._depth.model.enclosure import Enclosure
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
@@ -215,7 +215,7 @@ class _Search:
         if (partner := self._carries.partner(node)) is None:
             return None
         stream, later = partner
-        additions = [own for own in later if own.name == ops.ADD]
+        additions = additions_among(later)
         verdict = self._reading(graph, node, 0, stream, additions[0])
         if isinstance(verdict, Sum):
             for addition in additions:

@@ -43,6 +43,18 @@ def test_a_branch_that_is_handed_on_may_be_scaled_before_it_is_added(name, mode)
     assert_close(*(jax.jit(jax.value_and_grad(loss))(X) for loss in losses))
 
 
+def test_a_branch_that_is_handed_on_may_be_subtracted():
+    def model(x, g=None):
+        def step(carry, own):
+            h, (w, gate) = carry[0] - carry[1], own
+            return (h, f(h, w) if g is None else gate * f(h, w)), None
+
+        return jnp.subtract(*lax.scan(step, (x, jnp.zeros_like(x)), (OTHERS, g))[0])
+
+    gates = np.array([HALF, ~HALF, HALF])
+    assert_close(gated(model, X, gates=gates, mode="row"), model(X, factors(gates)))
+
+
 def quantised(y):
     return y.astype(jnp.float8_e4m3fn).astype(y.dtype)
 
