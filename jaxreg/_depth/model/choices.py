@@ -30,8 +30,8 @@ _CHOOSES = {*ops.COMPARISONS, *ops.RANKINGS, *ops.ROUNDINGS, ops.AND}
 
 
 def _makes_features(program: Program, node: Node) -> bool:
-    """Whether it does real work, or looks up rows of an embedding."""
-    is_embedding = node.name == ops.GATHER and len(program.shape(node.ins[0])) > 1
+    """Whether it does real work, or looks up rows of an embedding. One column may be a mask."""
+    is_embedding = node.name == ops.GATHER and math.prod(program.shape(node.ins[0])[1:]) > 1
     return program.does_work(node) or (is_embedding and program.is_inexact(node.ins[0]))
 
 
@@ -115,9 +115,9 @@ class Choices:
         return high - low <= 1
 
     def _is_clipped(self, value: Value) -> bool:
-        """Whether it is a smooth gate for each example, all of whose values below zero become 0."""
+        """Whether it is a smooth gate whose values below zero become 0, and no noisy activation."""
         program, node = self._program, self._program.made_by(value, ops.MAX, ops.CLAMP)
-        if node is None or program.size(value) > self.examples:
+        if node is None or (value in self._trace.from_x and program.size(value) > self.examples):
             return False
         bounds = [self.facts(own)[0] for own in node.ins[:2]]
         return (0, 0) in bounds and min(bounds)[0] < 0

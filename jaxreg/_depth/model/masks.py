@@ -92,7 +92,8 @@ def _masks_along(
         if not ways or is_times_zero(trace.program, node):
             continue
         reached.update(node.outs)
-        if len(set(ways)) == 1 and drops.is_drop(node):
+        has_fixed_case = node.name == ops.SELECT and not trace.from_x.issuperset(node.ins[1:])
+        if (len(set(ways)) == 1 or has_fixed_case) and drops.is_drop(node):
             masks |= dict.fromkeys(node.outs, node)
         elif all(value in masks for value in ways):
             masks |= dict.fromkeys(node.outs, masks[ways[0]])

@@ -74,11 +74,22 @@ def dropped(y, key):
     return y * random.bernoulli(key, 0.8)
 
 
+def three_cases(y, draw):
+    return jnp.select([draw < 0.2, draw < 0.7], [0, 2 * y], y)
+
+
 def keep():
     return random.bernoulli(KEY, 0.8, (4,))
 
 
 MASKS = {
+    "a column, by ids from x": lambda x: (
+        x + f(x) * drop_path(jnp.ones((2, 1)), shape=(2, 1))[x[:, 0, 0].argsort() // 2, None]
+    ),
+    "hard concrete gates for many layers": lambda x: (
+        x + f(x) * jnp.clip(1.2 * jax.nn.sigmoid(random.logistic(KEY, (12,))) - 0.1, 0, 1)[3]
+    ),
+    "three cases": lambda x: x + three_cases(f(x), random.uniform(KEY, (4, 1, 1))),
     "times a sign": lambda x: x + f(x) * (keep() * random.rademacher(KEY, (4,)))[:, None, None],
     "one of three": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), -1, 2),
     "a rate for each token": lambda x: x + f(x) * (random.uniform(KEY, (4, 1, 1)) < np.ones(4) / 2),
@@ -262,6 +273,7 @@ MASKS = {
 NOT_MASKS = {
     "rate 0": lambda x: drop_path(x, 0.0) + floored(drop_path(f(x), 0.0), 0.0),
     "heads": lambda x: x + for_each_frame(dropped, f(x)).sum(1),
+    "a style from noise": lambda x: x + f(x) * jnp.maximum(random.normal(KEY, (4, 1, 4)) @ W, 0),
     "rademacher": lambda x: x + f(x) * random.rademacher(KEY, (4, 1, 1)),
     "a sign by where": lambda x: x + f(x) * jnp.where(keep(), 0.5, -0.5)[:, None, None],
     "rate 0 in a cond": lambda x: x + f(x) * mask_if_training(0.0),
