@@ -53,6 +53,9 @@ def _applied_again(
     """
     program = trace.program
     applied = {node: weights_of(trace, [node]) for node in graph.nodes if trace.is_main(node)}
+    # The first step from a learned start does not read `x` yet.
+    early = (node for node in applied if program.does_work(node) and not trace.reads_x(node))
+    applied |= {node: set(node.ins) for node in early}
     names = names_of(trace, set().union(*applied.values(), *weights.values()))
     users = collections.defaultdict(list)
     for node, own in applied.items():

@@ -376,3 +376,13 @@ def test_a_scan_is_over_time_though_its_cursor_starts_from_x():
 
     table = find_residuals(model, (X, np.array([4, 3, 4, 3])))
     assert not table and "a scan over time" in str(table)
+
+
+def test_the_second_of_two_steps_from_a_learned_start_repeats_the_first():
+    def model(x):
+        h, state = x + f(x, OTHERS[0]), jnp.asarray(X)
+        for _ in range(2):
+            state = state + f(state) * h
+        return state
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False, True]
