@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from jaxreg._depth.model.gradients import is_entrywise, passes_gradient
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, walk
 from jaxreg._depth.model.paths import between, needed_alone, needed_only_for, root, source_of
 from jaxreg._depth.model.stacks import stacked_terms
 from jaxreg._depth.model.tracing import Trace
@@ -108,6 +108,21 @@ class Reasons:
         """Whether that operand alone needs some real work on the path."""
         alone = needed_alone(self.trace, graph, node, position) if path else ()
         return any(self.program.does_work(own) and own in path for own in alone)
+
+    def is_worked_on(self, shortcut: Value, branch: Value) -> bool:
+        """Whether real work leads to the branch from the shortcut, or from an array behind it."""
+        program = self.program
+
+        def earlier(value: Value) -> Iterable[Value]:
+            maker = program.maker.get(value)
+            # Other parts of a table or a stack are other arrays.
+            operands = maker.ins if maker and maker.name not in ops.PICKS else ()
+            return (own for own in operands if program.is_inexact(own) and program.size(own) > 1)
+
+        starts = {source_of(program, shortcut)}
+        starts |= walk([shortcut], earlier) if branch in self.trace.from_x else set()
+        paths = (between(self.trace, start, branch) for start in sorted(starts, reverse=True))
+        return any(map(self._some_work, paths))
 
     def is_shared_start(self, shortcut: Value, branch: Value) -> bool:
         """Whether all examples share the shortcut, as they do learned queries under `vmap`.

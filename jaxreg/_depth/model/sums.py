@@ -21,7 +21,7 @@ from jaxreg._depth.model.enclosure import Enclosure
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Value, with_bodies
 from jaxreg._depth.model.memories import memories_of
-from jaxreg._depth.model.paths import between, needed_alone, onwards, root, source_of
+from jaxreg._depth.model.paths import between, needed_alone, onwards, root
 from jaxreg._depth.model.readers import other_use
 from jaxreg._depth.model.reasons import (
     ACROSS,
@@ -237,8 +237,7 @@ class _Search:
             path = between(trace, root(trace, shortcut), branch)
             return SMALLER if self._reasons.has_own_work(graph, node, position, path) else None
         if shortcut not in trace.from_x:
-            path = between(trace, source_of(program, shortcut), branch)
-            return CONSTANT if any(map(program.does_work, path)) else None
+            return CONSTANT if self._reasons.is_worked_on(shortcut, branch) else None
         if branch not in trace.from_x:
             return None
         reason = None

@@ -190,6 +190,8 @@ DISGUISED = [
     (in_a_stacked_carry, "stacked and then summed"),
     (lambda x: in_a_stacked_carry(x, lambda both: both[0] + both[1]), "stacked and then summed"),
     (lambda x: jnp.vstack([x[None], f(x, OTHERS[:, None])]).sum(0), "stacked and then summed"),
+    (lambda x: 1.4 * (q := jnp.asarray(X)) + f(q * x), "does not depend on x"),
+    (lambda x: f(q := jnp.asarray(X), OTHERS[0]) + f(q * x), "does not depend on x"),
     (by_segments, "stacked and then summed"),
     (lambda x: ((y := f(x)) - x, y), "subtracted from the branch"),
     (lambda x: ((y := f(x)).at[:, :2].add(x[:, :2]), y), "neither side"),
