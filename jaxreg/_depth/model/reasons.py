@@ -237,7 +237,8 @@ class Reasons:
     def _grows(self, stream: Value, factor: Value) -> bool:
         """Whether the factor is a number plus a branch of the stream."""
         program = self.program
-        added = program.made_by(source_of(program, factor, ops.KEEPS_NUMBERS), ops.ADD, ops.SUB)
+        unscaled = root(self.trace, source_of(program, factor, ops.KEEPS_NUMBERS))
+        added = program.made_by(unscaled, ops.ADD, ops.SUB)
         if added is None or stream not in self.trace.from_x:
             return False
         if all(program.shape(source_of(program, v, ops.KEEPS_NUMBERS)) for v in added.ins):

@@ -19,6 +19,7 @@ from jaxreg._depth.model.scans import made_from, own_to_each_step, reads_slices_
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import arrays_of, names_of, weights_of
+from jaxreg._jax import jaxpr as ops
 
 
 def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
@@ -124,7 +125,15 @@ def _repeated_by(trace: Trace, sums: Sums, scan: Node) -> Iterable[Item]:
 
 
 def _nodes(item: Item) -> list[Node]:
-    return list(item.path) if isinstance(item, Sum) else [item]
+    """Those of a path that are not behind a `stop_gradient`, as the search of a codebook is."""
+    if not isinstance(item, Sum):
+        return [item]
+    nodes, needed = [], {item.branch}
+    for node in reversed(item.path):
+        if node.name != ops.STOP_GRADIENT and not needed.isdisjoint(node.outs):
+            nodes.append(node)
+            needed.update(node.ins)
+    return nodes[::-1]
 
 
 def _all_nodes(item: Item) -> list[Node]:

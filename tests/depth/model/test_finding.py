@@ -192,6 +192,7 @@ DISGUISED = [
     (lambda x: jnp.vstack([x[None], f(x, OTHERS[:, None])]).sum(0), "stacked and then summed"),
     (lambda x: 1.4 * (q := jnp.asarray(X)) + f(q * x), "does not depend on x"),
     (lambda x: f(q := jnp.asarray(X), OTHERS[0]) + f(q * x), "does not depend on x"),
+    (lambda x: x * ((1 + f(x)) / 2), "written as h * (1 + f(h))"),
     (by_segments, "stacked and then summed"),
     (lambda x: ((y := f(x)) - x, y), "subtracted from the branch"),
     (lambda x: ((y := f(x)).at[:, :2].add(x[:, :2]), y), "neither side"),

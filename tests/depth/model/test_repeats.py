@@ -386,3 +386,14 @@ def test_the_second_of_two_steps_from_a_learned_start_repeats_the_first():
         return state
 
     assert [found.repeats for found in find_residuals(model, X)] == [False, True]
+
+
+def test_the_two_sums_that_rotate_a_vector_onto_its_code_are_in_doubt():
+    def model(x):
+        e = x + f(x, OTHERS[0])
+        code = jnp.asarray(W)[(e @ W.T).argmax(-1)]
+        u, q, w = lax.stop_gradient((e, code, e + code))
+        along = lambda one, other: (e[..., None, :] @ one[..., None])[..., 0] * other  # noqa: E731
+        return e - 2 * along(w, w) + 2 * along(u, q)
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False, True, True]
