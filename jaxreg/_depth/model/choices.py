@@ -35,6 +35,12 @@ def _makes_features(program: Program, node: Node) -> bool:
     return program.does_work(node) or (is_embedding and program.is_inexact(node.ins[0]))
 
 
+def _is_from_one_run(node: Node, value: Value) -> bool:
+    """Whether each part of that result is what one run of a body gives, as a carry may not be."""
+    is_stacked = node.name == ops.SCAN and node.outs.index(value) >= node.scan.carried
+    return is_stacked or node.name in ops.CALLS
+
+
 def _made_from(program: Program, value: Value) -> Sequence[Value]:
     """A function with a custom derivative, such as a ReLU, gives what its body gives."""
     node = program.made_by(value, *ops.CUSTOM)
@@ -155,7 +161,7 @@ class Choices:
         for value in sorted(program.upstream([choice], stop)):
             node, sources = program.maker.get(value), program.sources[value]
             axes = frozenset(a for a, size in enumerate(program.shape(value)) if size > 1)
-            is_opaque = node and node.bodies and node.name not in (ops.COND, *ops.CUSTOM)
+            is_opaque = node and node.bodies and not _is_from_one_run(node, value)
             if value in stop or not facts.keys() >= set(sources) or is_opaque:
                 facts[value] = _Facts(range_of(program, value), axes)
             elif node and node.bodies:
@@ -173,9 +179,14 @@ class Choices:
         return facts[choice].bounds, facts[choice].axes
 
     def _of_any_body(self, node: Node, value: Value, facts: dict[Value, "_Facts"]) -> "_Facts":
-        cases = [facts[body.outputs[node.outs.index(value)]] for body in node.bodies]
+        results = [body.outputs[node.outs.index(value)] for body in node.bodies]
+        cases = [facts[result] for result in results]
         ends = [end for case in cases for end in case.bounds]
-        axes = frozenset[int]().union(*(case.axes for case in cases))
+        # A scan stacks its steps on a new axis, and a shard_map joins its shards on an old one.
+        outer, inner = self._program.shape(value), self._program.shape(results[0])
+        new = len(outer) - len(inner)
+        joined = (axis for axis, size in enumerate((1,) * new + inner) if size != outer[axis])
+        axes = frozenset([*joined, *(axis + new for case in cases for axis in case.axes)])
         is_drawn = node.name == ops.COND and node.ins[0] in self.values
         may_vanish = is_drawn and any(case.bounds == (0, 0) for case in cases)
         return _Facts((min(ends), max(ends)), frozenset() if may_vanish else axes)

@@ -15,6 +15,7 @@ from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
 BatchAxis = Callable[[Value], int | None]  # None where the examples were lost track of.
+_PASSES_FACTOR = {ops.MUL, ops.DIV, ops.SELECT, *ops.KEEPS_NUMBERS, *(ops.PICKS - ops.LOOKUPS)}
 
 
 class Drops:
@@ -28,7 +29,10 @@ class Drops:
 
     def mask_on_factor(self, value: Value, depth: int = 8) -> Node | None:
         """The node that drops a factor of the branch, as in `keep * scale(condition) * f(h)`."""
-        node = self._program.made_by(value, ops.MUL, ops.DIV, ops.SELECT, *ops.KEEPS_NUMBERS)
+        program = self._program
+        while value not in program.maker and len(program.sources[value]) == 1:
+            (value,) = program.sources[value]  # A body is handed it.
+        node = program.made_by(value, *_PASSES_FACTOR)
         if node is None or not depth or self.is_drop(node):
             return node if depth else None
         factors = {ops.MUL: node.ins, ops.SELECT: []}.get(node.name, node.ins[:1])

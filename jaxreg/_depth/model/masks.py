@@ -76,7 +76,7 @@ def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
     # A mask that the shortcut has too, as on a condition that is dropped, drops no branch.
     held = {node.outs[0] for node in between(trace, found.origin, found.shortcut)}
     starts = {value for value in held if root(trace, value) == found.origin} | {found.origin}
-    nodes = [node for node in found.path if starts.isdisjoint(node.outs)]
+    nodes = [node for node in found.path if not starts.issuperset(node.outs)]
     return _masks_along(trace, nodes, starts, drops).get(found.branch)
 
 
@@ -93,10 +93,15 @@ def _masks_along(
             continue
         reached.update(node.outs)
         has_fixed_case = node.name == ops.SELECT and not trace.from_x.issuperset(node.ins[1:])
-        if (len(set(ways)) == 1 or has_fixed_case) and drops.is_drop(node):
+        if node.name in ops.RELABELS:  # A barrier may hand on the stream beside the branch.
+            pairs = zip(node.outs, node.ins, strict=True)
+            masks |= {out: masks[own] for out, own in pairs if own in masks}
+        elif (len(set(ways)) == 1 or has_fixed_case) and drops.is_drop(node):
             masks |= dict.fromkeys(node.outs, node)
         elif all(value in masks for value in ways):
             masks |= dict.fromkeys(node.outs, masks[ways[0]])
+        elif node.name == ops.MATMUL and not masks.keys().isdisjoint(ways):
+            masks[node.outs[0]] = next(masks[value] for value in ways if value in masks)
         elif node.name == ops.MUL:
             factors = (masks.get(value) or drops.mask_on_factor(value) for value in node.ins)
             if mask := next(filter(None, factors), None):

@@ -78,6 +78,11 @@ def three_cases(y, draw):
     return jnp.select([draw < 0.2, draw < 0.7], [0, 2 * y], y)
 
 
+def padded_before_a_scan(x):
+    mask = floored(jnp.abs(x[..., :1]))
+    return lax.scan(lambda h, w: (h + f(h, w) * mask, None), x, W[None])[0]
+
+
 def keep():
     return random.bernoulli(KEY, 0.8, (4,))
 
@@ -89,6 +94,15 @@ MASKS = {
     "hard concrete gates for many layers": lambda x: (
         x + f(x) * jnp.clip(1.2 * jax.nn.sigmoid(random.logistic(KEY, (12,))) - 0.1, 0, 1)[3]
     ),
+    "on attention weights": lambda x: x + floored(jax.nn.softmax(f(x))) @ f(x, W.T),
+    "on a condition that is split": lambda x: x + f(x) * jnp.split(floored(x @ W), 4, 2)[0],
+    "beside the stream in a barrier": lambda x: jnp.add(
+        *lax.optimization_barrier((x, floored(f(x))))
+    ),
+    "spread out in a map": lambda x: (
+        x + f(x) * lax.map(lambda key: dropped(jnp.ones((4, 4)), key), random.split(KEY, 4))
+    ),
+    "in a padding mask before a scan": padded_before_a_scan,
     "three cases": lambda x: x + three_cases(f(x), random.uniform(KEY, (4, 1, 1))),
     "times a sign": lambda x: x + f(x) * (keep() * random.rademacher(KEY, (4,)))[:, None, None],
     "one of three": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), -1, 2),
