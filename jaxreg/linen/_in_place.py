@@ -31,6 +31,7 @@ from jaxreg._depth.gate.residual import gated
 from jaxreg._depth.model.gate_residuals import ModelGates
 from jaxreg._depth.model.model import Model
 from jaxreg._depth.model.table import FoundResidual, Group, Table, Where, check_choice
+from jaxreg._depth.model.tracing import Call
 from jaxreg._flax.lift import Pure, lifted
 from jaxreg._jax.remat import Remat
 
@@ -248,9 +249,7 @@ def gate_residuals(
         return fn(module, x, *args)
 
     def carry(pure: Pure, variables: BranchState, rngs: PyTree) -> PyTree:
-        def call(x: Stream, variables: BranchState) -> PyTree:
-            return pure(variables, rngs, lambda own: fn(own, x, *args))
-
+        call = _model_call(pure, rngs, fn, args)
         if module.is_initializing():  # The model runs as it is, and is traced to count its gates.
             all_kept = model_gates.all_kept(call, x, variables)
             y, after = call(x, variables)
@@ -286,15 +285,17 @@ def find_residuals(
     _check_bound(module)
 
     def search(pure: Pure, variables: BranchState, rngs: PyTree) -> PyTree:
-        def call(x: Stream, variables: BranchState) -> PyTree:
-            return pure(variables, rngs, lambda own: fn(own, x, *args))
-
+        call = _model_call(pure, rngs, fn, args)
         table = Table(Model(call, x, variables)).chosen(where, group)
         for found in table:
             _ = found.rows  # It may trace again, which would move the module's streams if left.
         return table, variables
 
     return lifted(search, module, moves_rngs=False)
+
+
+def _model_call(pure: Pure, rngs: PyTree, fn: Fn, args: Args) -> Call:
+    return lambda x, variables: pure(variables, rngs, lambda own: fn(own, x, *args))
 
 
 def _check_bound(module: nn.Module) -> None:

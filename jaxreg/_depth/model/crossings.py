@@ -21,21 +21,19 @@ from jaxreg._depth.model.tracing import Trace
 
 def uncrossed(trace: Trace, sums: Sums) -> tuple[Sums, set[Sum]]:
     """`sums` without those that lose, and the sums that stay in doubt."""
-    losers, doubtful = set[Sum](), set[Sum]()
-    for items in sums.items.values():
-        layers = {node_of(item): item for item in items}
+    chosen: dict[Graph, list[Item]] = {}
+    passed_over, doubtful = list(sums.passed_over), set[Sum]()
+    for graph, items in sums.items.items():
+        layers, losers = {node_of(item): item for item in items}, set[Sum]()
         for inner, outer in _crossing(items, layers):
             is_inner_layer = _shares_stream(trace, inner, layers)
             if is_inner_layer == _shares_stream(trace, outer, layers):
                 doubtful.add(inner)
             else:
                 losers.add(outer if is_inner_layer else inner)
-    chosen: dict[Graph, list[Item]] = {
-        graph: [item for item in items if item not in losers] for graph, items in sums.items.items()
-    }
-    lost = (item for items in sums.items.values() for item in items if isinstance(item, Sum))
-    passed_over = [(found.line, ACROSS) for found in lost if found in losers]
-    return Sums(chosen, [*sums.passed_over, *passed_over]), doubtful
+        chosen[graph] = [item for item in items if item not in losers]
+        passed_over += ((found.line, ACROSS) for found in sorted(losers, key=items.index))
+    return Sums(chosen, passed_over), doubtful
 
 
 def _crossing(items: Sequence[Item], layers: Mapping[Node, Item]) -> Iterator[tuple[Sum, Sum]]:
