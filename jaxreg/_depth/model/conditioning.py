@@ -9,13 +9,11 @@ The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum coun
 it stands on one stream with another of that form.
 """
 
-from collections.abc import Mapping, Sequence
-
 from jaxreg._depth.model.gradients import passes_gradient
-from jaxreg._depth.model.graph import Graph, Node, Value
-from jaxreg._depth.model.levels import stream_of
+from jaxreg._depth.model.graph import Node, Value
 from jaxreg._depth.model.paths import between, onwards, root
-from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
+from jaxreg._depth.model.shortcuts import shares_stream
+from jaxreg._depth.model.sums import Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -30,7 +28,7 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
             found.origin
             for found in own
             if found.is_only_added
-            or (found in added and _stands_alone(trace, graph, found, added, layers))
+            or (found in added and not shares_stream(trace, graph, found, added, layers))
             or _is_one_of_three(trace, found, set(layers))
         }
         doubtful.update(found for found in own if found.origin in origins)
@@ -58,18 +56,6 @@ def _only_adds(trace: Trace, scan: Node, origin: Value) -> bool:
     inputs = [inner for outer, inner in pairs if root(trace, outer) == origin]
     users = trace.program.users
     return bool(inputs) and all(_additions(trace, v).keys() >= set(users[v]) for v in inputs)
-
-
-def _stands_alone(
-    trace: Trace, graph: Graph, found: Sum, alike: Sequence[Sum], layers: Mapping[Node, Item]
-) -> bool:
-    """Whether no sum that is `alike`, and no other step of its scan, is on its stream."""
-    others = [own for own in alike if own is not found]
-    earlier, later = stream_of(trace, [found.origin], layers), {own.origin for own in others}
-    for carry in earlier.intersection(graph.inputs):
-        later.update(trace.program.sources[carry][1:])  # What the step hands on in its place.
-    is_after = any(own.total in earlier for own in others)
-    return not is_after and found.total not in stream_of(trace, later, layers)
 
 
 def _is_one_of_three(trace: Trace, found: Sum, layers: set[Node]) -> bool:

@@ -12,9 +12,9 @@ must choose.
 from collections.abc import Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node
-from jaxreg._depth.model.levels import origins_of, stream_of
 from jaxreg._depth.model.paths import onwards
 from jaxreg._depth.model.reasons import ACROSS
+from jaxreg._depth.model.shortcuts import shares_stream
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 
@@ -26,8 +26,8 @@ def uncrossed(trace: Trace, sums: Sums) -> tuple[Sums, set[Sum]]:
     for graph, items in sums.items.items():
         layers, losers = {node_of(item): item for item in items}, set[Sum]()
         for inner, outer in _crossing(items, layers):
-            is_inner_layer = _shares_stream(trace, inner, layers)
-            if is_inner_layer == _shares_stream(trace, outer, layers):
+            is_inner_layer = shares_stream(trace, graph, inner, items, layers)
+            if is_inner_layer == shares_stream(trace, graph, outer, items, layers):
                 doubtful.add(inner)
             else:
                 losers.add(outer if is_inner_layer else inner)
@@ -44,11 +44,3 @@ def _crossing(items: Sequence[Item], layers: Mapping[Node, Item]) -> Iterator[tu
                 around = [node for node in inner.path if outer.origin not in node.outs]
                 if not any(inner.branch in node.outs for node in onwards(inner.origin, around)):
                     yield inner, outer
-
-
-def _shares_stream(trace: Trace, found: Sum, layers: Mapping[Node, Item]) -> bool:
-    """Whether it goes on from the result of another layer, or another goes on from its own."""
-    others = [item for item in layers.values() if item is not found]
-    earlier = stream_of(trace, [found.origin], layers)
-    later = stream_of(trace, (value for item in others for value in origins_of(item)), layers)
-    return found.total in later or any(not earlier.isdisjoint(node_of(own).outs) for own in others)

@@ -60,7 +60,9 @@ class Drops:
         if not node.outs or node.outs[0] in self.choices.drawn:
             return False
         fixed = [case for case in node.ins[1:] if case not in self._trace.from_x]
-        if node.name == ops.SELECT and any(self.choices.facts(case)[0] != (0, 0) for case in fixed):
+        if node.name == ops.SELECT and any(
+            self.choices.spread(case).bounds != (0, 0) for case in fixed
+        ):
             return False  # It puts in a null embedding, or masks attention scores.
         if node.name == ops.COND and all(
             self._program.flops(filter(self._trace.reads_x, arm.nodes)) for arm in node.bodies
@@ -69,7 +71,7 @@ class Drops:
         for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
             if choice not in self.choices.values:
                 continue
-            (low, high), own = self.choices.facts(choice)
+            (low, high), own = self.choices.spread(choice)
             axes = {link.outs[0] for link in self._program.links(node) if link.ins[place] in own}
             if is_product and len(axes) < len(own):
                 continue  # It varies along an axis that is summed over.
@@ -141,9 +143,9 @@ class Drops:
         if node.name not in (ops.MUL, ops.SELECT):
             return False
         fixed = (value for value in node.ins if value not in self._trace.from_x)
-        facts = (self.choices.facts(value) for value in fixed if value not in self.choices.drawn)
+        spreads = (self.choices.spread(value) for value in fixed if value not in self.choices.drawn)
         rows = {self._batch_axis(node.outs[0]) or 0}
-        return any(low <= 0 <= high and axes == rows for (low, high), axes in facts)
+        return any(low <= 0 <= high and axes == rows for (low, high), axes in spreads)
 
     def is_map_of_masks(self, node: Node) -> bool:
         """Whether it is a `lax.map` over the batch, or one over chunks that share their masks."""
@@ -220,7 +222,9 @@ class Drops:
         for i, choice in enumerate(node.ins):
             if i != place and choice in self.choices.values:
                 pairs = (*links, *ops.summed_axes(node.name, node.params))
-                chosen |= {own[place] for own in pairs if own[i] in self.choices.facts(choice)[1]}
+                chosen |= {
+                    own[place] for own in pairs if own[i] in self.choices.spread(choice).axes
+                }
                 if node.name in ops.LOOKUPS:
                     rank = len(program.shape(node.ins[place]))
                     chosen |= set(range(rank)) - {own[place] for own in links}

@@ -21,6 +21,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from jaxreg._depth.model.graph import Graph, Node, Value, walk
 from jaxreg._depth.model.paths import between, root, source_of
 from jaxreg._depth.model.reasons import ACROSS
+from jaxreg._depth.model.shortcuts import origins_of, stream_of
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -155,20 +156,6 @@ def _on_other_inputs(
     return [item for item in aside if totals.isdisjoint(stream_of(trace, origins_of(item), layers))]
 
 
-def stream_of(trace: Trace, values: Iterable[Value], layers: Mapping[Node, Item]) -> set[Value]:
-    """What their stream has been, back along its shortcuts as far as real work."""
-
-    def earlier(value: Value) -> Iterable[Value]:
-        node = trace.program.maker.get(value)
-        if node is None:
-            return ()
-        if node in layers:
-            return origins_of(layers[node])
-        return () if trace.program.does_work(node) else trace.from_x.intersection(node.ins)
-
-    return walk(trace.from_x.intersection(values), earlier)
-
-
 def _ending_in(
     trace: Trace,
     sums: Sums,
@@ -229,8 +216,3 @@ def _added_to(trace: Trace, sums: Sums, item: Item) -> set[Value]:
     streams = stream_of(trace, origins, {node_of(own): own for own in inner})
     pairs = zip(item.ins, body.inputs, strict=True)
     return origins_of(item).intersection(outside for outside, inside in pairs if inside in streams)
-
-
-def origins_of(item: Item) -> set[Value]:
-    """The stream that it adds to. For a scan, that is any of its carries."""
-    return {item.origin} if isinstance(item, Sum) else set(item.scan.operands(item.ins)[1])
