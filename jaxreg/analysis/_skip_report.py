@@ -57,6 +57,10 @@ _TRACED_RATE = (
     "close over it, or pass it through jaxreg.staged, to have it counted."
 )
 _NO_FIXED_DEPTH = "At fixed depth, a group is skipped by a conditional, because {}."
+_CONSTANT = (
+    "With nothing dropped, the compiler worked out the result from constants, so there is no work "
+    "to compare with. Pass the input and the weights as arguments."
+)
 _UNKNOWN_TRIPS = "A loop whose length is not known at compile time is counted once."
 _UNCOUNTED = "The work of {} cannot be counted, and is left out."
 _NOTHING = (
@@ -277,7 +281,9 @@ def _counting_reasons(
         / (expected_flops(dense) or 1)
         for operations in (gated, dense)
     )
-    if ours > theirs + 0.01:
+    if expected_flops(gated) and not expected_flops(dense):
+        yield _CONSTANT
+    elif ours > theirs + 0.01:
         yield _RECOMPUTED.format(ours, theirs)
     if any(op.has_unknown_chance and (op.flops or op.bytes) for op in gated):
         is_traced = any(mark.kind == "traced_rate" for mark in marks)

@@ -203,3 +203,9 @@ def test_an_equinox_step_that_takes_a_model(filtered):
 
     report = skip_report(eqx.filter_jit(step) if filtered else step, model, KEY, x=X)
     assert (report.total_flops, report.skippable_fraction) == (MATMUL, 1)
+
+
+def test_a_baseline_that_the_compiler_works_out_is_named():
+    x, w = normal(4, 3, 8), normal(8, 8)
+    report = skip_report(lambda key: block(key, x, w, rate=0.5, mode="subset"), KEY)
+    assert "Pass the input and the weights as arguments" in str(report)

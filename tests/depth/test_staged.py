@@ -184,3 +184,7 @@ def test_unequal_subsets_carry_state_aux_and_per_example_arguments():
     (y, aux, gates), seen = run()
     assert gates.sum(1).tolist() == [10, 7, 7, 3, 3, 0] == seen.tolist()
     assert_close((y, aux), (X + side * (shift @ gates)[:, None], gates * side[:, 0]))
+
+
+def test_a_staged_rate_is_true_as_its_value_is():
+    assert jaxreg.staged(0.05) and not jaxreg.staged(0.0)

@@ -44,6 +44,10 @@ class StagedRate:
 
     __array_ufunc__ = None  # So that `array * rate` comes to `__rmul__`.
 
+    def __bool__(self) -> bool:
+        """Whether it is above 0, as for an array. Python would otherwise ask for its length."""
+        return bool(self.value)
+
     def __len__(self) -> int:
         return len(self.value)
 

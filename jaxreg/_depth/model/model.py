@@ -59,15 +59,16 @@ class Model:
       residuals: Each run of a sum that can be gated, in order, with its step in each scan.
       repeated: The sums that apply the same weights again to their own result.
       conditioned: The sums whose shortcut may be a conditioning vector.
+      crossed: The sums that cross another, where either may be the residual.
     """
 
     def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
         self.call, self.x, self.state = call, x, state
         self.trace = Trace.of(call, x, state)
         sums = find_sums(self.trace, scans_over_time(self.trace))
-        candidates, crossed = uncrossed(self.trace, sums)
+        candidates, self.crossed = uncrossed(self.trace, sums)
         self.repeated = repeated_sums(self.trace, candidates)
-        self.conditioned = conditioned_sums(self.trace, candidates) | crossed
+        self.conditioned = conditioned_sums(self.trace, candidates)
         self.sums = one_level(self.trace, candidates, self.repeated)
         self.residuals = list(self.sums.in_order(self.trace.graph))
 

@@ -32,6 +32,7 @@ _IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
 ACROSS = "one side comes from the other only through other layers or a shared sum, as a bias does"
 SMALLER = "the shortcut is smaller than the sum, as a mean is, or an input that an ensemble shares"
 NO_GRADIENT = "the branch passes no gradient, as in a straight-through estimator"
+REMAINDER = "it works on the slices that a map has left over, and the map is not opened"
 INTEGERS = "it adds integers, which pass no gradient"
 _BACKWARDS = "the shortcut is subtracted from the branch"
 _PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
@@ -151,13 +152,12 @@ class Reasons:
         first, last = ends = [node.ins[side] for side in sides]
         if not self.trace.from_x.issuperset(ends):
             return self._stacked(graph, node)
-        is_backwards = node.name == ops.SUB and between(self.trace, root(self.trace, last), first)
         for side in sides:
             for own in needed_alone(self.trace, graph, node, side):
                 if own.name == ops.READ_REF:
                     return THROUGH_REF
                 if self.program.does_work(own):
-                    return _BACKWARDS if is_backwards else UNRELATED
+                    return self._how_unrelated(node)
         are_inputs = self._givers.keys() >= {root(self.trace, value) for value in ends}
         is_handed = are_inputs and (
             self._is_branch_of(first, last) or self._is_branch_of(last, first)
@@ -166,8 +166,13 @@ class Reasons:
             return FROM_OUTSIDE
         is_stream = node.name != ops.ADD_GRADIENTS and self.program.shape(node.outs[0])
         if is_stream and self._differ_by_work(first, last):
-            return _BACKWARDS if is_backwards else UNRELATED
+            return self._how_unrelated(node)
         return self._stacked(graph, node)
+
+    def _how_unrelated(self, node: Node) -> str:
+        first, last = node.ins[0], node.ins[-1]
+        is_backwards = node.name == ops.SUB and between(self.trace, root(self.trace, last), first)
+        return _BACKWARDS if is_backwards else UNRELATED
 
     def _differ_by_work(self, one: Value, other: Value) -> bool:
         """Whether real work leads to only one of the two, whatever else may need that work."""

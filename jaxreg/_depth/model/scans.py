@@ -88,6 +88,22 @@ def _shifted(trace: Trace, scan: Node) -> Iterator[Value]:
             yield old
 
 
+def left_over(trace: Trace, scan: Node) -> set[Node]:
+    """The nodes that make what is joined to its slices, as for the remainder of a `lax.map`."""
+    program = trace.program
+    flat = (
+        user.outs[0] for out in scan.outs for user in program.users[out] if user.name == ops.RESHAPE
+    )
+    joins = (
+        user for value in flat for user in program.users[value] if user.name == ops.CONCATENATE
+    )
+    tails = [join.ins[-1] for join in joins]
+    if not tails:
+        return set()
+    own = program.upstream(tails, stop=scan.outs) - program.upstream(scan.ins)
+    return {program.maker[value] for value in own if value in program.maker}
+
+
 def own_to_each_step(trace: Trace, scan: Node) -> set[Value]:
     """The body's values that hold parameters of one step.
 

@@ -34,12 +34,14 @@ from jaxreg._depth.model.reasons import (
     NO_GRADIENT,
     NO_WORK,
     OTHER_WORK,
+    REMAINDER,
     SMALLER,
     THROUGH_REF,
     UNRELATED,
     UNWEIGHED,
     Reasons,
 )
+from jaxreg._depth.model.scans import left_over
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -132,6 +134,8 @@ class _Search:
         self._gated_earlier: dict[Node, set[Graph]] = collections.defaultdict(set)
         self._ungated_carries: dict[Graph, dict[Node, str]] = collections.defaultdict(dict)
         self._layers: dict[Node, Item] = {}
+        # The nodes that may work on what a map has left over, with the lines of that map's sums.
+        self._left_over: dict[Node, set[str]] = {}
         self._enclosure = Enclosure(trace, self._layers)
         self._carries = Carries(trace, time)
         self._memories = memories_of(trace)
@@ -148,7 +152,9 @@ class _Search:
                 self.passed_over += ((own, FOR_STATE) for own in hidden)
                 continue
             item = self._opened(graph, node) if node.bodies else self._sum(graph, node)
-            if item:
+            if item and node in self._left_over and self._lines([item]) <= self._left_over[node]:
+                self._pass_over([item], REMAINDER)
+            elif item:
                 items.append(item)
                 self._layers[node] = item
         # Each of two carries was tried as the branch. The one that is the stream gives no reason.
@@ -179,9 +185,18 @@ class _Search:
         what = node.name.removesuffix("_call")
         if node in self.time:
             what = "a scan over time" if node.scan.carried else "a map over slices of x"
-        for found in (found for item in items for found in Sums(self.items, ()).within(item)):
-            self.passed_over.append((found.line, f"inside {what}, which is not opened"))
+            self._left_over |= dict.fromkeys(left_over(self.trace, node), self._lines(items))
+        self._pass_over(items, f"inside {what}, which is not opened")
         return None
+
+    def _within(self, items: Sequence[Item]) -> list[Sum]:
+        return [found for item in items for found in Sums(self.items, ()).within(item)]
+
+    def _lines(self, items: Sequence[Item]) -> set[str]:
+        return {found.line.source for found in self._within(items)}
+
+    def _pass_over(self, items: Sequence[Item], reason: str) -> None:
+        self.passed_over += ((found.line, reason) for found in self._within(items))
 
     def _sum(self, graph: Graph, node: Node) -> Sum | None:
         if node in self._gated_earlier:

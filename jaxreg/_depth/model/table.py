@@ -40,6 +40,11 @@ _ONLY_ADDED = (
     "that each add a conditioning vector c. Pass where=lambda found: True for a residual, or a "
     "where= that leaves it out"
 )
+_CROSSED = (
+    "is the inner one of h + f(h + c), where h is computed from c. The residual may be either sum: "
+    "the outer one if c is a position, and the inner one if the outer is a total of skips. Pass "
+    "where= to say which to gate"
+)
 
 
 def find_residuals(
@@ -174,8 +179,8 @@ class Table:
             first = next(found for found, _ in model.residuals if found in model.repeated)
             raise ValueError(f"The sums at {first.line.source} {_REPEATED}.\n{self.all}")
         for found, _ in model.residuals if where is None else ():
-            if found in model.conditioned:
-                raise ValueError(f"The sum at {found.line.source} {_ONLY_ADDED}.\n{self.all}")
+            if doubt := _doubt(model, found):
+                raise ValueError(f"The sum at {found.line.source} {doubt}.\n{self.all}")
         groups = self.groups(where, group)
         if set(groups) == {None}:
             raise ValueError(f"where chooses no residual. Choose one.\n{self.all}")
@@ -212,6 +217,13 @@ class Table:
         state = [path for path, _ in _leaves(self.model.state)]
         inputs = dict(zip(trace.graph.inputs[len(trace.x) :], state, strict=True))
         return {value: path for value, path in (known | inputs).items() if path}
+
+
+def _doubt(model: Model, found: Sum) -> str:
+    """Why the caller must say whether it is a residual. A sum that is refused anyway needs none."""
+    if found not in model.crossed | model.conditioned or model.problem(found):
+        return ""
+    return _CROSSED if found in model.crossed else _ONLY_ADDED
 
 
 def _has_name(scopes: str) -> bool:
@@ -305,15 +317,16 @@ class Residuals(Sequence[FoundResidual]):
         return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
     def _refusals(self) -> list[str]:
+        model = self._table.model
         gates: dict[tuple[str, str], dict[int, None]] = collections.defaultdict(dict)
         for entry in self:
             kind, reason = entry._rows()
             if entry.problem:
                 gates["Refused", entry.problem][entry.gate] = None
-            if entry.repeats and self._table.model.is_ambiguous:
+            if entry.repeats and model.is_ambiguous:
                 gates["In doubt", f"they {_REPEATED}"][entry.gate] = None
-            if self._table.model.residuals[entry.index][0] in self._table.model.conditioned:
-                gates["In doubt", f"each {_ONLY_ADDED}"][entry.gate] = None
+            if doubt := _doubt(model, model.residuals[entry.index][0]):
+                gates["In doubt", f"each {doubt}"][entry.gate] = None
             if reason:
                 what = "Masked" if kind == "masked" else "Refused"
                 gates[f"{what} in row and subset mode", reason][entry.gate] = None

@@ -93,7 +93,7 @@ def test_a_branch_that_is_added_once_more_for_the_next_branch_is_refused(order):
         return first + second + third
 
     with pytest.raises(ValueError, match="added to the same shortcut twice"):
-        gated(model, X, where=lambda found: True)
+        gated(model, X)
 
 
 def test_a_branch_that_is_handed_on_and_also_read_is_listed():

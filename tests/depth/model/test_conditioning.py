@@ -155,5 +155,5 @@ def test_a_position_that_also_starts_the_stream_is_no_shortcut():
 
 @pytest.mark.parametrize(("model", "depth"), [(with_skips, 2), (with_positions, 1)])
 def test_two_sums_that_cross_with_no_other_layer_leave_the_choice_to_the_caller(model, depth):
-    with pytest.raises(ValueError, match="Pass where="):
+    with pytest.raises(ValueError, match="The residual may be either sum"):
         gated(functools.partial(model, depth=depth), X)

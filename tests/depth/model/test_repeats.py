@@ -397,3 +397,20 @@ def test_the_two_sums_that_rotate_a_vector_onto_its_code_are_in_doubt():
         return e - 2 * along(w, w) + 2 * along(u, q)
 
     assert [found.repeats for found in find_residuals(model, X)] == [False, True, True]
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_remainder_of_a_map_has_no_gate_that_the_other_slices_lack(scanned):
+    def blocks(h):
+        if scanned:
+            return lax.scan(lambda h, w: (h + f(h, w), None), h, OTHERS[1:])[0]
+        return h + f(h, OTHERS[1])
+
+    def model(x, g=None):
+        x = x + on(g, 0, f(x))
+        x = lax.map(blocks, x, batch_size=3)
+        return x + on(g, 1, f(x, OTHERS[0]))
+
+    assert "that a map has left over" in str(find_residuals(model, X))
+    gates = [True, False]
+    assert_close(gated(model, X, gates=gates), model(X, factors(gates)))
