@@ -1,12 +1,14 @@
 """Chooses between residuals that enclose one another.
 
-A branch encloses a sum that it alone needs, on a stream that starts inside the branch. Of the two
-levels, the one with most of the work is gated: a block and not the adapter in it, a U-Net's blocks
-and not its long skip. The outer branch's work counts even where it is shared. If the inner level
-wins with repeated steps alone, it may be a solver inside a block that is not repeated. Then both
-stay, and the caller must choose. The feedthrough `D * u` of a state space model is no layer, so its
-work counts for the outer level. It is told by standing alone on its stream, with a shortcut that an
-array scales.
+A branch encloses a sum that it alone needs, on a stream that starts inside the branch. A stream
+from elsewhere counts too, if the branch has no way from its origin but through such streams.
+
+Of the two levels, the one with most of the work is gated: a block and not the adapter in it, a
+U-Net's blocks and not its long skip. The outer branch's work counts even where it is shared. If the
+inner level wins with repeated steps alone, it may be a solver inside a block that is not repeated.
+Then both stay, and the caller must choose. The feedthrough `D * u` of a state space model is no
+layer, so its work counts for the outer level. It is told by standing alone on its stream, with a
+shortcut that an array scales.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
@@ -21,7 +23,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from jaxreg._depth.model.graph import Graph, Node, Value, walk
 from jaxreg._depth.model.paths import between, root, source_of
 from jaxreg._depth.model.reasons import ACROSS
-from jaxreg._depth.model.shortcuts import origins_of, stream_of
+from jaxreg._depth.model.shortcuts import origins_of, shares_stream, stream_of
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -59,13 +61,15 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
             if isinstance(outer, Node):
                 chosen[graph].append(outer)
                 continue
-            begun = _begun_inside(trace, outer, layers)
+            begun, has_own_way = _begun_inside(trace, graph, outer, layers)
             needed = [item for item in chosen[graph] if node_of(item) in outer.alone]
             inner = [item for item in needed if begun & origins_of(item)]
-            own_work = work([outer]) - work(needed) + _shared_work(trace, outer, items)
             if not inner and _only_passes_layers(trace, outer, needed):
                 passed_over.append((outer.line, ACROSS))
                 continue
+            if not has_own_way:
+                inner = [item for item in needed if item in inner or node_of(item) in outer.path]
+            own_work = work([outer]) - work(needed) + _shared_work(trace, outer, items)
             fed = _feedthroughs(trace, inner, layers)
             if len(fed) == len(inner) or own_work + work(fed) > work(inner) - work(fed):
                 pass_over(graph, fed, _FEEDTHROUGH)
@@ -117,33 +121,49 @@ def _only_passes_layers(trace: Trace, outer: Sum, needed: Sequence[Item]) -> boo
     return all(node in theirs for node in outer.path if trace.program.does_work(node))
 
 
-def _begun_inside(trace: Trace, outer: Sum, layers: Mapping[Node, Item]) -> set[Value]:
+def _begun_inside(
+    trace: Trace, graph: Graph, outer: Sum, layers: Mapping[Node, Item]
+) -> tuple[set[Value], bool]:
     """The origin, and the streams that begin with it or with work on it.
 
-    A stream from elsewhere is not among them, though work on the origin may be added to it.
+    A stream from elsewhere is not among them, though work on the origin may be added to it. Also
+    whether some way leads from the origin to the branch's result through no such stream.
     """
-    begun = {outer.origin}
+    begun, reached = {outer.origin}, {outer.origin}
     for node in between(trace, outer.origin, outer.branch):
         if node in layers:
             is_begun = not begun.isdisjoint(origins_of(layers[node]))
         elif node.name == ops.ADD and not begun.issuperset(node.ins):
             is_begun = not (
-                begun.isdisjoint(node.ins) or _joins_layers(trace, node, begun, outer, layers)
+                begun.isdisjoint(node.ins)
+                or _joins_layers(trace, graph, node, begun, outer, layers)
             )
         else:
             is_begun = trace.program.does_work(node) or not begun.isdisjoint(node.ins)
         if is_begun:
             begun.update(node.outs)
-    return begun
+        is_crossed = node.name == ops.ADD and outer.origin in (root(trace, v) for v in node.ins)
+        if is_crossed or (is_begun and not reached.isdisjoint(node.ins)):
+            reached.update(node.outs)
+    return begun, outer.branch in reached
 
 
 def _joins_layers(
-    trace: Trace, addition: Node, begun: set[Value], outer: Sum, layers: Mapping[Node, Item]
+    trace: Trace,
+    graph: Graph,
+    addition: Node,
+    begun: set[Value],
+    outer: Sum,
+    layers: Mapping[Node, Item],
 ) -> bool:
-    """Whether it adds work on the origin to the stream of other layers."""
+    """Whether it adds work on the origin to the stream of other layers.
+
+    If `outer` has no layer beside it, the sum only gives a trunk its condition.
+    """
     own, other = addition.ins if addition.ins[0] in begun else addition.ins[::-1]
     is_stream = any(trace.program.maker.get(v) in layers for v in stream_of(trace, [other], layers))
-    return is_stream and outer.origin not in stream_of(trace, [own], layers)
+    is_joined = is_stream and outer.origin not in stream_of(trace, [own], layers)
+    return is_joined and shares_stream(trace, graph, outer, layers.values(), layers)
 
 
 def _on_other_inputs(

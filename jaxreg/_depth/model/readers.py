@@ -8,7 +8,7 @@ A padding mask has it if it also went into the tokens. It is told by its huge co
 from collections.abc import Callable, Iterable
 
 from jaxreg._depth.model.graph import Node, Value, walk
-from jaxreg._depth.model.paths import between, source_of
+from jaxreg._depth.model.paths import between, source_of, unscaled
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -47,7 +47,11 @@ def _is_cancelled(trace: Trace, total: Value, origin: Value) -> bool:
             if user.name == ops.ADD or (user.name == ops.SUB and user.ins[0] == value):
                 yield user.outs[0]
 
-    stops = (user.outs[0] for user in program.users[origin] if user.name == ops.STOP_GRADIENT)
+    def holders(value: Value) -> Iterable[Value]:
+        return (sink for sink in program.sinks[value] if unscaled(trace, sink) == value)
+
+    readers = (user for value in walk([origin], holders) for user in program.users[value])
+    stops = walk((user.outs[0] for user in readers if user.name == ops.STOP_GRADIENT), holders)
     users = ((stop, user) for stop in stops for user in program.users[stop])
     less = [user.outs[0] for stop, user in users if user.name == ops.SUB and user.ins[1] == stop]
     return bool(less) and not walk(less, added_to).isdisjoint(walk([total], added_to))

@@ -414,3 +414,13 @@ def test_a_padding_mask_on_scores_has_no_gate_though_it_went_into_the_tokens(is_
 
     table = find_residuals(model, (X, W))
     assert not table and "bias on attention scores" in str(table)
+
+
+@pytest.mark.parametrize("hold", [lambda z: z.reshape(-1, 4), lambda z: z / 2])
+def test_an_estimator_has_no_gate_after_a_reshape_or_a_scale(hold):
+    def model(x):
+        z = hold(x)
+        return f(z) + z - lax.stop_gradient(z)
+
+    table = find_residuals(model, X)
+    assert not table and "subtracted again" in str(table)

@@ -237,3 +237,30 @@ def test_keys_that_a_later_scan_carries_are_no_stream():
 
     table = find_residuals(model, X)
     assert len(table) == 4 and "computes and shares" in str(table)
+
+
+@pytest.mark.parametrize("around", ["image", "image and features", "each group"])
+def test_a_long_skip_has_no_gate_though_its_trunk_adds_the_stream_of_a_condition(around):
+    def model(x):
+        weights = iter(normal(20, 4, 4))
+        layer = lambda h: f(h, next(weights))  # noqa: E731
+        block = lambda h: h + layer(layer(h))  # noqa: E731
+        h, condition = x[0], block(layer(x[1]))
+        for _ in range(2 if around == "each group" else 1):
+            features = layer(h)
+            trunk = block(block(block(features + condition)))
+            h = h + layer(jnp.maximum(trunk, features) if around == "image and features" else trunk)
+        return h
+
+    table = find_residuals(model, (X, X))
+    assert all("lambda" in found.source for found in table) and "a long skip" in str(table)
+    assert len(table) == (7 if around == "each group" else 4)
+
+
+def test_a_long_skip_has_no_gate_around_a_scan_from_learned_queries():
+    def model(x):
+        step = lambda h, w: (h + f(h * x, w), None)  # noqa: E731
+        return x + f(lax.scan(step, jnp.ones_like(x), OTHERS)[0])
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and "a long skip" in str(table)
