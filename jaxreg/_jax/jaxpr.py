@@ -37,7 +37,7 @@ PALLAS, COPY, NAME, READ_REF, HIGH_LEVEL = "pallas_call", "copy", "name", "get",
 SIGN, SCATTER_SUB, TILE, ADD_GRADIENTS = "sign", "scatter-sub", "tile", "add_any"
 SQRT, EXP, LOG, LOGISTIC, CLAMP = "sqrt", "exp", "log", "logistic", "clamp"
 SORT, SLICE, REVERSE, PAD, ADD_TO_REF = "sort", "slice", "rev", "pad", "addupdate"
-DROPOUT, ASSEMBLE = "jaxreg_dropout", "jaxreg_assemble"
+DROPOUT, ASSEMBLE, RANDOM_BITS = "jaxreg_dropout", "jaxreg_assemble", "jaxreg_random_bits"
 
 CUSTOM = {CUSTOM_JVP, CUSTOM_VJP}
 # A body takes the operands one for one, but for the index of a cond.
@@ -68,6 +68,7 @@ FINDS_PLACE = {"argmax", "argmin"}
 RANKINGS = {SORT, "top_k", *FINDS_PLACE}
 POISSON = "random_poisson"  # From JAX 0.12.2. It draws counts, where the others are continuous.
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma", POISSON}
+RANDOM |= {"threefry2x32", RANDOM_BITS}  # jaxreg's own draws use these.
 SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
 FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
 # The result is the first operand, with some of its entries changed.

@@ -5,7 +5,7 @@ or the like. `spreads` says what can be proved of each.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TypeVar
 
 import numpy as np
@@ -38,9 +38,12 @@ def _made_from(program: Program, value: Value) -> Sequence[Value]:
 
 
 class Choices:
-    """What is `drawn` from random bits, and which of those values are choices, its `values`."""
+    """What is `drawn` from random bits, and which of those values are choices, its `values`.
 
-    def __init__(self, trace: Trace) -> None:
+    The `streams` of residuals are data, even if they were sampled.
+    """
+
+    def __init__(self, trace: Trace, streams: Set[Value]) -> None:
         self._trace = trace
         program = self._program = trace.program
         self.bits = {value for value, node in program.maker.items() if node.name in ops.RANDOM}
@@ -50,7 +53,7 @@ class Choices:
         self._switches: set[Value] = set()  # The choices that are made from yes or no alone.
         self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
         self.spread = Spreads(trace, self.bits, self.drawn, self.values, self.examples).of
-        found, values = 0, sorted(program.downstream(self.bits) - self.bits)
+        found, values = 0, sorted(program.downstream(self.bits) - self.bits - streams)
         while found < len(self.drawn):  # A step of a scan may read what the last one drew.
             found = len(self.drawn)
             for value in values:

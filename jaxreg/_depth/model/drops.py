@@ -11,6 +11,7 @@ from collections.abc import Callable
 from jaxreg._depth.model.choices import Choices
 from jaxreg._depth.model.graph import Node, Program, Value, walk
 from jaxreg._depth.model.paths import source_of
+from jaxreg._depth.model.sums import Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -19,12 +20,13 @@ _PASSES_FACTOR = {ops.MUL, ops.DIV, ops.SELECT, *ops.KEEPS_NUMBERS, *(ops.PICKS 
 
 
 class Drops:
-    """`vmaps` is the most that stand around a residual sum."""
+    """The tests for the nodes of a model with those `sums`."""
 
-    def __init__(self, trace: Trace, batch_axis: BatchAxis, vmaps: int) -> None:
+    def __init__(self, trace: Trace, sums: Sums, batch_axis: BatchAxis) -> None:
         self._trace, self._program, self._batch_axis = trace, trace.program, batch_axis
-        self._vmaps = vmaps
-        self.choices = Choices(trace)
+        items = [item for own in sums.items.values() for item in own]
+        self._vmaps = max((ops.vmaps_around(node_of(item).path) for item in items), default=0)
+        self.choices = Choices(trace, {item.origin for item in items if isinstance(item, Sum)})
         self._is_batched = any(len(trace.program.shape(value)) > 1 for value in trace.x)
 
     def mask_on_factor(self, value: Value, depth: int = 8) -> Node | None:

@@ -278,8 +278,7 @@ class Program:
             checkpoints = (*place.checkpoints, Checkpoint(ops.checkpoint_options(eqn)))
             inside = dataclasses.replace(inside, checkpoints=checkpoints)
             return self._inline(graph, programs[0], ins, inside)
-        if name == ops.DROPOUT and len({type_of(var).shape for var in eqn.outvars}) > 1:
-            # A mask with shared axes may drop whole examples, which must be seen.
+        if name == ops.DROPOUT and self._may_drop_examples(eqn, ins[1]):  # That must be seen.
             return self._inline(graph, formula_of(eqn), ins, inside)
         operands = list(map(self._used, ins))
         for i, value in enumerate(operands):
@@ -307,6 +306,15 @@ class Program:
                 connect(operands, body.inputs)
             self._connect([*operands, *(v for body in bodies for v in body.outputs)], node.outs)
         return node.outs
+
+    def _may_drop_examples(self, dropout: core.JaxprEqn, x: _Wire) -> bool:
+        """Whether its mask has shared axes, or `x` is no array of features, as `ones(...)` is."""
+        shape, mask = (type_of(var).shape for var in dropout.outvars)
+        if shape != mask or len(shape) < 2 or shape[-1] == 1 or isinstance(x, _Literal):
+            return True
+        while node := self.made_by(x, *ops.KEEPS_NUMBERS):
+            x = node.ins[0]
+        return x in self.known
 
     def _connect_while(self, node: Node) -> None:
         """The operands are those of the condition, those of the body, and the carry of both."""

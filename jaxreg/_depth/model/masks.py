@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jaxreg._depth.model.drops import BatchAxis, Drops
 from jaxreg._depth.model.graph import Graph, Node, Program, Value
 from jaxreg._depth.model.paths import between, is_times_zero, root
-from jaxreg._depth.model.sums import Sum, Sums, find_sums, node_of
+from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import weights_of
 from jaxreg._jax import jaxpr as ops
@@ -22,8 +22,7 @@ from jaxreg._jax.marks import read_marks
 
 def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
     """For each sum whose branch the model drops by itself, the node that does so."""
-    paths = (node_of(item).path for items in sums.items.values() for item in items)
-    drops = Drops(trace, batch_axis, max(map(ops.vmaps_around, paths), default=0))
+    drops = Drops(trace, sums, batch_axis)
     if not drops.choices.values:
         return {}
     masks = dict(_drawn_layers(trace, sums, drops))

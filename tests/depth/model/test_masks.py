@@ -19,6 +19,10 @@ def drop_path(x, rate=0.2, shape=(4, 1, 1)):
     return jnp.where(random.bernoulli(KEY, 1 - rate, shape), x / (1 - rate), 0)
 
 
+def own_dropout(x, **options):
+    return jaxreg.dropout(KEY, x, rate=0.2, deterministic=False, **options)
+
+
 def floored(x, rate=0.2):
     return x * jnp.floor(1 - rate + random.uniform(KEY, (4, 1, 1))) / (1 - rate)
 
@@ -280,6 +284,16 @@ MASKS = {
     "a root": lambda x: x + f(x) * jnp.sqrt(random.bernoulli(KEY, 0.8, (4, 1, 1)) / 0.8),
     "a logit": lambda x: x + f(x) * jax.nn.sigmoid(-1e9 * random.bernoulli(KEY, 0.2, (4, 1, 1))),
     "the sign of a mask": lambda x: x + f(x) * jnp.sign(floored(jnp.ones((4, 1, 1)))),
+    "jaxreg's dropout of ones": lambda x: x + f(x) * own_dropout(jnp.ones((4, 1, 1))),
+    "jaxreg's, for all layers": lambda x: (
+        x + f(x) * own_dropout(jnp.ones((3, 4)))[1, :, None, None]
+    ),
+    "jaxreg's, on a router's weight": lambda x: x + f(x) * own_dropout(x[:, :1, :1]),
+    "jaxreg's, of 16 bits": lambda x: x + own_dropout(f(x), broadcast_dims=(1, 2), bits=16),
+    "jaxreg's layers": lambda x: x + f(x) * jaxreg.sample_layers(KEY, jnp.full(4, 0.5))[0],
+    "of a sampled stream": lambda x: jnp.where(
+        random.bernoulli(KEY), (h := random.bernoulli(KEY, jax.nn.sigmoid(x)) - 0.5) + f(h), h
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -297,6 +311,7 @@ NOT_MASKS = {
     "switched off": lambda x: x + lax.cond(False, drop_path, lambda y: y, f(x)),
     "beta noise": lambda x: x + f(x) * random.beta(KEY, 2.0, 2.0, (4, 1, 1)),
     "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
+    "jaxreg's dropout of 16 bits": lambda x: x + own_dropout(f(x), broadcast_dims=(1,), bits=16),
     "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
     "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),
     "of a part": lambda x: x + (f(x) + drop_path(f(x, W.T))),
