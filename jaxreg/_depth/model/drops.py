@@ -43,15 +43,13 @@ class Drops:
     def is_drop(self, node: Node) -> bool:
         """Whether the node may zero or replace whole examples of its other operand."""
         if node.name in ops.UPDATES:  # As in y.at[some_examples].set(0).
-            others = len(self._program.shape(node.outs[0])) - 1
-            is_whole = len(self._program.links(node)) == others
             base, _, rows = ops.update_operands(node.name, node.ins)
             # Or as in zeros.at[some_examples].set(y).
             is_some = self._program.size(rows) < self._program.size(base)
             is_fixed = rows not in self._trace.from_x or (
                 is_some and base not in self._trace.from_x
             )
-            return is_whole and is_fixed and self.picks_examples(node)
+            return is_fixed and self._writes_whole_rows(node) and self.picks_examples(node)
         if not self._trace.from_x.issuperset(self.picks_among(node)):
             return True  # As in stack([zeros, y])[index].
         if node.name in ops.LOOKUPS:  # As in concatenate([y, zeros])[shuffled].
@@ -89,6 +87,18 @@ class Drops:
             if may_drop and is_whole and is_larger:
                 return True
         return False
+
+    def _writes_whole_rows(self, update: Node) -> bool:
+        """It takes all axes but one whole, or counts through them as `put_along_axis` does."""
+        program = self._program
+        base, indices, rows = ops.update_operands(update.name, update.ins)
+        if len(program.links(update)) == len(program.shape(base)) - 1:
+            return True
+        joined = program.made_by(source_of(program, indices[0], ops.KEEPS_NUMBERS), ops.CONCATENATE)
+        if joined is None or program.shape(rows)[1:] != program.shape(base)[1:]:
+            return False
+        first, *others = joined.ins
+        return self.choices.drawn.isdisjoint(others) and self.choices.spread(first).axes <= {0}
 
     def _axes_of_examples(self, node: Node) -> set[int]:
         """Those of the batch, and those before it, for an ensemble's members or stacked views.

@@ -102,16 +102,17 @@ class Spreads:
         }
 
     def _deciding(self, node: Node, known: Known) -> Collection[Value]:
-        """The masks that may settle the result alone. With none, all of the operands."""
-        if node.name == ops.SELECT:
-            may_vanish = self._may_pick_zero(node.ins[0], (known[case] for case in node.ins[1:]))
-            return self._choices & set(node.ins) if may_vanish else node.ins
+        """The coarsest mask that may settle the result alone. With none, all of the operands."""
         decisive = 0 if self._is_outer_product(node) else _DECISIVE.get(node.name)
+        masks, factors = [], node.ins[:1] if node.name == ops.DIV else node.ins
+        if node.name == ops.SELECT:
+            switch, *factors = node.ins
+            if self._may_pick_zero(switch, (known[case] for case in factors)):
+                masks, decisive = [switch], 0
         if decisive is None:
             return node.ins
-        factors = node.ins[:1] if node.name == ops.DIV else node.ins
         bounds = {value: known[value].bounds for value in factors if value in self._choices}
-        masks = [value for value, (low, high) in bounds.items() if low <= decisive <= high]
+        masks += [value for value, (low, high) in bounds.items() if low <= decisive <= high]
         return sorted(masks, key=lambda mask: max(known[mask].axes, default=-1))[:1] or node.ins
 
     def _is_outer_product(self, node: Node) -> bool:

@@ -294,6 +294,12 @@ MASKS = {
     "of a sampled stream": lambda x: jnp.where(
         random.bernoulli(KEY), (h := random.bernoulli(KEY, jax.nn.sigmoid(x)) - 0.5) + f(h), h
     ),
+    "around dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x), shape=x.shape)),
+    "inside dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x)), shape=x.shape),
+    "put along the batch": lambda x: (
+        x
+        + jnp.put_along_axis(f(x), random.permutation(KEY, 4)[:2, None, None], 0, 0, inplace=False)
+    ),
     "jaxreg's": lambda x: (
         x + jaxreg.drop_path(KEY, f(x), rate=0.2, mode="row", deterministic=False)
     ),
@@ -312,6 +318,10 @@ NOT_MASKS = {
     "beta noise": lambda x: x + f(x) * random.beta(KEY, 2.0, 2.0, (4, 1, 1)),
     "dropout": lambda x: x + drop_path(f(x), shape=x.shape),
     "jaxreg's dropout of 16 bits": lambda x: x + own_dropout(f(x), broadcast_dims=(1,), bits=16),
+    "put along the tokens": lambda x: (
+        x
+        + jnp.put_along_axis(f(x), random.permutation(KEY, 4)[None, :2, None], 0, 1, inplace=False)
+    ),
     "channels": lambda x: x + drop_path(f(x), shape=(4, 1, 4)),
     "shared channels": lambda x: x + drop_path(f(x), shape=(4,)),
     "of a part": lambda x: x + (f(x) + drop_path(f(x, W.T))),
