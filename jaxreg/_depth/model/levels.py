@@ -5,9 +5,9 @@ from elsewhere counts too, if the branch has no way from its origin but through 
 
 Of the two levels, the one with most of the work is gated: a block and not the adapter in it, a
 U-Net's blocks and not its long skip. The outer branch's work counts even where it is shared. If the
-inner level wins with repeated steps alone, it may be a solver inside a block that is not repeated.
-Then both stay, and the caller must choose. The feedthrough `D * u` of a state space model is no
-layer, so its work counts for the outer level. It is told by standing alone on its stream, with a
+inner level wins with doubtful sums alone, it may be a solver or a conditioned network inside a
+block. Then both stay, and the caller must choose. The feedthrough `D * u` of a state space model is
+no layer, so its work counts for the outer level. It is told by standing alone on its stream, with a
 shortcut that an array scales.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
@@ -34,7 +34,7 @@ _FEEDTHROUGH = "inside a larger branch, with a scaled shortcut such as a feedthr
 _SHARED = "part of a value that a larger branch computes and shares, such as its keys"
 
 
-def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
+def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
     """`sums`, without the levels that lose."""
     chosen: dict[Graph, list[Item]] = {}
     result, passed_over = Sums(chosen, ()), list(sums.passed_over)
@@ -81,7 +81,7 @@ def one_level(trace: Trace, sums: Sums, repeated: Collection[Sum]) -> Sums:
                 ]
                 shared = _ending_in(trace, sums, graph, outer, made, chosen[graph])
                 pass_over(graph, shared if own_work > work(shared) else [], _SHARED)
-            elif outer in repeated or not all(found in repeated for found in sums_of(inner)):
+            elif outer in doubtful or not all(found in doubtful for found in sums_of(inner)):
                 passed_over.append((outer.line, _OUTER))
                 continue
             chosen[graph].append(outer)

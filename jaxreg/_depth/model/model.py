@@ -69,7 +69,7 @@ class Model:
         candidates, self.crossed = uncrossed(self.trace, sums)
         self.repeated = repeated_sums(self.trace, candidates)
         self.conditioned = conditioned_sums(self.trace, candidates)
-        self.sums = one_level(self.trace, candidates, self.repeated)
+        self.sums = one_level(self.trace, candidates, self.repeated | self.conditioned)
         self.residuals = list(self.sums.in_order(self.trace.graph))
 
     @functools.cached_property

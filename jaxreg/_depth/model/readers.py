@@ -8,21 +8,22 @@ A padding mask has it if it also went into the tokens. It is told by its huge co
 from collections.abc import Callable, Iterable
 
 from jaxreg._depth.model.graph import Node, Value, walk
-from jaxreg._depth.model.paths import between, source_of, unscaled
+from jaxreg._depth.model.paths import between, root, source_of, unscaled
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
 Step = Callable[[Value], Iterable[Value]]
 _SCORES = "it is a bias on attention scores or weights"
 _HUGE = 1e3  # Masks use -1e4 or less, and the scale of a shortcut is near 1.
-_CANCELLED = "its shortcut is subtracted again, as in a straight-through estimator"
+_CANCELLED = "one of its terms is subtracted again, as in a straight-through estimator"
 
 
 def other_use(
     trace: Trace, total: Value, origin: Value, shortcut: Value, branch: Value
 ) -> str | None:
     """Why the sum is no residual, or None."""
-    if _is_cancelled(trace, total, origin):
+    added = root(trace, branch)
+    if any(_is_cancelled(trace, total, term) for term in (origin, added)) or _is_zero(trace, added):
         return _CANCELLED
     is_bias = _is_mask(trace, origin, shortcut, branch) or _is_attention(trace, total, branch)
     return _SCORES if is_bias else None
@@ -38,7 +39,14 @@ def _is_mask(trace: Trace, origin: Value, shortcut: Value, branch: Value) -> boo
     return any(abs(number) >= _HUGE for number in numbers)
 
 
-def _is_cancelled(trace: Trace, total: Value, origin: Value) -> bool:
+def _is_zero(trace: Trace, value: Value) -> bool:
+    """Whether it is `s - stop_gradient(s)`, which only carries a gradient."""
+    node = trace.program.made_by(value, ops.SUB)
+    stop = node and trace.program.made_by(node.ins[1], ops.STOP_GRADIENT)
+    return node is not None and stop is not None and stop.ins[0] == node.ins[0]
+
+
+def _is_cancelled(trace: Trace, total: Value, term: Value) -> bool:
     """As `z` is in `q + z - stop_gradient(z)`, in any order of the terms."""
     program = trace.program
 
@@ -50,7 +58,7 @@ def _is_cancelled(trace: Trace, total: Value, origin: Value) -> bool:
     def holders(value: Value) -> Iterable[Value]:
         return (sink for sink in program.sinks[value] if unscaled(trace, sink) == value)
 
-    readers = (user for value in walk([origin], holders) for user in program.users[value])
+    readers = (user for value in walk([term], holders) for user in program.users[value])
     stops = walk((user.outs[0] for user in readers if user.name == ops.STOP_GRADIENT), holders)
     users = ((stop, user) for stop in stops for user in program.users[stop])
     less = [user.outs[0] for stop, user in users if user.name == ops.SUB and user.ins[1] == stop]

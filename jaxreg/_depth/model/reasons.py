@@ -78,7 +78,8 @@ class Reasons:
             return OTHER_WORK
         if self._is_handed_work(graph, node, position):
             return FROM_OUTSIDE
-        return NO_WORK if all(map(is_entrywise, path)) else UNWEIGHED
+        is_activation = all(is_entrywise(own) and own.name != ops.TRANSPOSE for own in path)
+        return NO_WORK if is_activation else UNWEIGHED
 
     def has_residual_form(self, node: Node) -> bool:
         """Whether it adds two values from `x`, of which one comes from the other by real work."""
@@ -215,7 +216,8 @@ class Reasons:
             return _IN_KERNEL if any(self._is_branch_of(*pair) for pair in pairs) else None
         if node.name == ops.ADD_GRADIENTS:
             return _OF_GRADIENTS if self.unrelated(graph, node) else None
-        if node.name == ops.MUL:
+        is_einsum = node.name == ops.MATMUL and not ops.summed_axes(node.name, node.params)
+        if node.name == ops.MUL or is_einsum:
             return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
         return self._stacked(graph, node)
 

@@ -157,3 +157,20 @@ def test_a_position_that_also_starts_the_stream_is_no_shortcut():
 def test_two_sums_that_cross_with_no_other_layer_leave_the_choice_to_the_caller(model, depth):
     with pytest.raises(ValueError, match="The residual may be either sum"):
         gated(functools.partial(model, depth=depth), X)
+
+
+def test_a_vector_that_each_layer_adds_is_in_doubt_though_the_stem_reads_it():
+    def inner(h, c, w):
+        return f(f(f(h, w) + c, -w) + c, w.T)
+
+    def model(x, g=None):
+        h, c = f(x[0] * x[1]), x[1]
+        for i, w in enumerate(OTHERS):
+            h = h + on(g, i, inner(h, c, w))
+        return h
+
+    with pytest.raises(ValueError, match="conditioning vector"):
+        gated(model, (X, X))
+    gates = [True, False, True]
+    y = gated(model, (X, X), gates=gates, where=lambda found: "inner" not in found.source)
+    assert_close(y, model((X, X), factors(gates)))

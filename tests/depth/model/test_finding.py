@@ -424,3 +424,25 @@ def test_an_estimator_has_no_gate_after_a_reshape_or_a_scale(hold):
 
     table = find_residuals(model, X)
     assert not table and "subtracted again" in str(table)
+
+
+@pytest.mark.parametrize("is_bracketed", [False, True])
+def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
+    def model(x):
+        stopped = lax.stop_gradient(s := f(x))
+        return x + (s - stopped) if is_bracketed else x + s - stopped
+
+    table = find_residuals(model, X)
+    assert not table and "subtracted again" in str(table)
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"),
+    [
+        (lambda h: jnp.einsum("bnd,bnd->bnd", h, 1 + f(h)), "written as h * (1 + f(h))"),
+        (lambda h: h + h.mT, "mixes entries in another way"),
+    ],
+)
+def test_a_residual_in_another_form_is_listed_beside_a_plain_one(block, reason):
+    table = find_residuals(lambda x: block(x + f(x, -W)), X)
+    assert len(table) == 1 and reason in str(table)
