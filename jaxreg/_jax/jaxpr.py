@@ -77,11 +77,11 @@ UPDATES = SCATTERS | OVERWRITES
 # Each entry of the result is an entry of some operand.
 REARRANGES = KEEPS_NUMBERS | PICKS | JOINS | OVERWRITES
 POOLINGS = {"reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"}
-CUMSUM = "cumsum"
+CUMSUM, REDUCE = "cumsum", "reduce"
 CUMULATIVE = {CUMSUM, "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "or", "xor")}
 # Many entries of an operand go into one of the result.
-TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {"reduce", MATMUL, *FINDS_PLACE}
+TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {REDUCE, MATMUL, *FINDS_PLACE}
 DEVICE_TOTALS = {"psum", "psum_invariant", "pmax", "pmin"}
 TOTALS |= DEVICE_TOTALS  # Under vmap, these reduce an axis.
 # These combine the same entry of several devices, which may hold other examples there.
@@ -556,7 +556,7 @@ _RULES: dict[str, _Rule] = {
     **_each(_in_place(lambda *_: ()), *ELEMENTWISE, *NEWER, *COLLECTIVES),
     **_each(_all_gather, "all_gather", "all_gather_invariant"),
     **_each(_removing("axes"), *FINDS_PLACE, *_REDUCTIONS),
-    **_each(_removing("dimensions"), SQUEEZE, "reduce"),
+    **_each(_removing("dimensions"), SQUEEZE, REDUCE),
     **_each(_along("axis"), *CUMULATIVE),
     **_each(_along("axis"), "split", "top_k"),
     **_each(_along("dimension"), CONCATENATE, SORT, IOTA),

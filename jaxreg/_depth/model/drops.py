@@ -26,7 +26,8 @@ class Drops:
         self._trace, self._program, self._batch_axis = trace, trace.program, batch_axis
         items = [item for own in sums.items.values() for item in own]
         self._vmaps = max((ops.vmaps_around(node_of(item).path) for item in items), default=0)
-        self.choices = Choices(trace, {item.origin for item in items if isinstance(item, Sum)})
+        self.streams = {item.origin for item in items if isinstance(item, Sum)}
+        self.choices = Choices(trace, self.streams)
         self._is_batched = any(len(trace.program.shape(value)) > 1 for value in trace.x)
 
     def mask_on_factor(self, value: Value, depth: int = 8) -> Node | None:

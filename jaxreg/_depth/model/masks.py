@@ -126,7 +126,8 @@ def _masks_along(
 def _masked_layers(trace: Trace, graph: Graph, drops: Drops) -> Iterator[tuple[Node, Node]]:
     """The nodes of `layer` in `where(keep, layer(h), h)` or `h + keep * (layer(h) - h)`.
 
-    They lie between the masked operand and a value that the other alternative holds.
+    They lie between the masked operand and a value that the other alternative holds. If that is a
+    stream, the other may also be computed from it, as an early exit is.
     """
     program = trace.program
     for node in _with_calls(graph, drops):
@@ -145,7 +146,7 @@ def _masked_layers(trace: Trace, graph: Graph, drops: Drops) -> Iterator[tuple[N
                 program.upstream([other], stop=graph.inputs) & trace.from_x - drops.choices.drawn
             )
             own = program.upstream([value], stop={*common, *graph.inputs})
-            held = own & common & program.upstream([other], stop=trace.worked)
+            held = own & common & (program.upstream([other], stop=trace.worked) | drops.streams)
             if other in graph.inputs and other in program.downstream(node.outs):
                 held |= own & trace.from_x  # A carry that takes the stream of one random step.
             layer = program.downstream(held, stop=graph.outputs) & own - common

@@ -7,6 +7,9 @@ must choose.
 
 A step may have no weights, as in a Newton-Schulz iteration. It is repeated if no layer comes
 between its runs, which tells it from a pooling that each layer has beside its weights.
+
+What all steps share, such as an attention matrix, may be made from the first one's input. So only
+the weights that a sum alone needs count as its own.
 """
 
 import collections
@@ -27,9 +30,10 @@ def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
     repeated: list[Item] = []
     for graph, items in sums.items.items():
         weights = {item: weights_of(trace, _nodes(item)) for item in items}
-        repeated += _applied_again(trace, graph, weights)
+        unshared = {item: weights_of(trace, _unshared(item)) for item in items}
+        repeated += _applied_again(trace, graph, {i: unshared[i] or weights[i] for i in items})
         repeated += _first_and_last_steps(trace, weights, set(repeated))
-        weightless = [item for item in items if isinstance(item, Sum) and not weights[item]]
+        weightless = [item for item in items if isinstance(item, Sum) and not unshared[item]]
         repeated += _repeated_without_weights(trace, weightless)
         for scan in items:
             if isinstance(scan, Node) and scan.scan.length > 1:
@@ -98,7 +102,9 @@ def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum
     for earlier, later in itertools.pairwise(sums):
         way = between(trace, earlier.total, later.total)
         if way and not weights_of(trace, way) and not _have_own_heads(trace, earlier, later):
-            first, second = (arrays_of(trace, _all_nodes(own)) for own in (earlier, later))
+            has_weights = weights_of(trace, _nodes(earlier))
+            first = arrays_of(trace, earlier.alone if has_weights else _all_nodes(earlier))
+            second = arrays_of(trace, _all_nodes(later))
             names = names_of(trace, first | second)
             if set(map(names.get, first)) == set(map(names.get, second)):
                 yield from (earlier, later)
@@ -134,6 +140,11 @@ def _nodes(item: Item) -> list[Node]:
             nodes.append(node)
             needed.update(node.ins)
     return nodes[::-1]
+
+
+def _unshared(item: Item) -> list[Node]:
+    """Those of its `_nodes` that it alone needs."""
+    return [node for node in _nodes(item) if isinstance(item, Node) or node in item.alone]
 
 
 def _all_nodes(item: Item) -> list[Node]:

@@ -36,6 +36,8 @@ def _summed(program: Program, node: Node) -> Iterator[tuple[Value, int]]:
         yield node.ins[-1], program.size(node.outs[0])
     if node.name == ops.ADD and len(arrays := {source_of(program, v) for v in node.ins}) == 1:
         yield arrays.pop(), program.size(node.outs[0])  # As in both[0] + both[1].
+    if node.name == ops.REDUCE:  # Its own function may be a sum.
+        yield node.ins[0], program.size(node.outs[0])
     axes = [(node.params["axis"],)] if node.name == ops.CUMSUM else []
     for pair in axes or ops.summed_axes(node.name, node.params):
         for value, axis in zip(node.ins, pair, strict=True):

@@ -294,6 +294,7 @@ MASKS = {
     "of a sampled stream": lambda x: jnp.where(
         random.bernoulli(KEY), (h := random.bernoulli(KEY, jax.nn.sigmoid(x)) - 0.5) + f(h), h
     ),
+    "an early exit": lambda x: jnp.where(random.bernoulli(KEY), (x + f(x)) @ W.T, x @ W.T),
     "around dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x), shape=x.shape)),
     "inside dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x)), shape=x.shape),
     "put along the batch": lambda x: (

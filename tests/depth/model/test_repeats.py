@@ -414,3 +414,18 @@ def test_the_remainder_of_a_map_has_no_gate_that_the_other_slices_lack(scanned):
     assert "that a map has left over" in str(find_residuals(model, X))
     gates = [True, False]
     assert_close(gated(model, X, gates=gates), model(X, factors(gates)))
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_first_step_repeats_though_it_makes_what_all_steps_share(steps, is_tied):
+    def model(x):
+        h = x + f(x, OTHERS[0])
+        attention = jax.nn.softmax(f(h, OTHERS[1]) @ h.mT)
+        for _ in range(steps):
+            h = h + attention @ (f(h) if is_tied else h)
+            h = h + f(h, OTHERS[2]) if is_tied else h
+        return h
+
+    first, *others = find_residuals(model, X)
+    assert not first.repeats and [own.repeats for own in others] == [True] * steps * (1 + is_tied)
