@@ -69,7 +69,8 @@ RANKINGS = {SORT, "top_k", *FINDS_PLACE}
 POISSON = "random_poisson"  # From JAX 0.12.2. It draws counts, where the others are continuous.
 RANDOM = {"random_bits", "rng_bit_generator", "rng_uniform", "random_gamma", POISSON}
 RANDOM |= {"threefry2x32", RANDOM_BITS}  # jaxreg's own draws use these.
-SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, "scatter-mul", "scatter-min", "scatter-max"}
+SCATTER_MUL = "scatter-mul"
+SCATTERS = {"scatter", SCATTER_ADD, SCATTER_SUB, SCATTER_MUL, "scatter-min", "scatter-max"}
 FROM_KEYS = {"random_bits", "random_split", "random_fold_in"}
 # The result is the first operand, with some of its entries changed.
 OVERWRITES = {"scatter", "dynamic_update_slice"}

@@ -51,7 +51,7 @@ class Choices:
         self.drawn: set[Value] = set(self.bits)
         self.values = {value for value in self.bits if program.made_by(value, ops.POISSON)}
         self._switches: set[Value] = set()  # The choices that are made from yes or no alone.
-        self._noisy: set[Value] = set()  # Data plus noise, such as logits with Gumbel's.
+        self._noisy: set[Value] = set()  # Data with noise, such as logits with Gumbel's.
         self.spread = Spreads(trace, self.bits, self.drawn, self.values, self.examples).of
         found, values = 0, sorted(program.downstream(self.bits) - self.bits - streams)
         while found < len(self.drawn):  # A step of a scan may read what the last one drew.
@@ -71,6 +71,7 @@ class Choices:
         is_rounded = name in ops.ROUNDS or not program.is_inexact(value)
         is_picked = name in ops.COMPARISONS or (noisy and (is_rounded or self._is_clipped(value)))
         is_scaled = name == ops.DIV and sources[0] in self.values  # By a rate that `x` sets.
+        is_scaled_noise = name in (ops.MUL, ops.DIV) and drawn - self.values
         # A straight-through gate is a hard choice plus terms that only carry a gradient.
         hard = self.values.intersection(drawn) if is_term else set()
         # One that is drawn at a rate from `x` has that rate among its terms.
@@ -82,7 +83,7 @@ class Choices:
                 self.values.add(value)
                 if self._is_switch(value):
                     self._switches.add(value)
-        elif (drawn and is_term) or (noisy and is_all_noisy):
+        elif ((drawn or noisy) and is_term) or (noisy and is_all_noisy) or is_scaled_noise:
             self._noisy.add(value)
 
     def _is_choice(self, value: Value, name: str) -> bool:

@@ -10,8 +10,8 @@ it stands on one stream with another of that form.
 """
 
 from jaxreg._depth.model.gradients import passes_gradient
-from jaxreg._depth.model.graph import Node, Value
-from jaxreg._depth.model.paths import between, onwards, root
+from jaxreg._depth.model.graph import Graph, Node, Value
+from jaxreg._depth.model.paths import between, needed_alone, onwards, root
 from jaxreg._depth.model.shortcuts import shares_stream
 from jaxreg._depth.model.sums import Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
@@ -23,7 +23,7 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
     for graph, items in sums.items.items():
         layers = {node_of(item): item for item in items}
         own = [item for item in items if isinstance(item, Sum)]
-        added = [found for found in own if _is_added_to_work(trace, found)]
+        added = [found for found in own if _is_added_to_work(trace, graph, found)]
         origins = {
             found.origin
             for found in own
@@ -35,17 +35,27 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
     return doubtful
 
 
-def _is_added_to_work(trace: Trace, found: Sum) -> bool:
+def _is_added_to_work(trace: Trace, graph: Graph, found: Sum) -> bool:
     """Whether the branch reads the origin only in sums with the results of work or a lookup."""
     program, additions = trace.program, _additions(trace, found.origin)
     inside = {node: additions[node] for node in found.path if node in additions}
-    terms = {node: own for node, own in inside.items() if not between(trace, found.origin, own)}
+    terms = {
+        node: own for node, own in inside.items() if not _reads(trace, graph, node, own, found)
+    }
     scans = [node for node in found.path if _only_adds(trace, node, found.origin)]
     read = onwards(found.origin, [n for n in found.path if n not in terms and n not in scans])
     if not (terms or scans) or passes_gradient(program, found.origin, read, found.branch):
         return False
     behind = program.upstream(terms.values()) & trace.from_x
     return bool(scans) or any(v in trace.worked or program.made_by(v, ops.GATHER) for v in behind)
+
+
+def _reads(trace: Trace, graph: Graph, addition: Node, term: Value, found: Sum) -> bool:
+    """Whether the term is made from the origin, other than by shared work such as a stem's."""
+    path = between(trace, found.origin, term)
+    alone = set(needed_alone(trace, graph, addition, addition.ins.index(term))) if path else ()
+    own = [node for node in path if node in alone or not trace.program.does_work(node)]
+    return any(term in node.outs for node in onwards(found.origin, own))
 
 
 def _only_adds(trace: Trace, scan: Node, origin: Value) -> bool:

@@ -55,8 +55,7 @@ class Drops:
             return True  # As in stack([zeros, y])[index].
         if node.name in ops.LOOKUPS:  # As in concatenate([y, zeros])[shuffled].
             return self._shuffles(node) and self._has_empty_rows(node)
-        is_product = node.name in ops.PRODUCTS
-        if not (is_product or node.name in (ops.SELECT, ops.COND)):
+        if node.name not in (*ops.PRODUCTS, ops.SELECT, ops.COND):
             return False
         if not node.outs or node.outs[0] in self.choices.drawn:
             return False
@@ -69,6 +68,11 @@ class Drops:
             self._program.flops(filter(self._trace.reads_x, arm.nodes)) for arm in node.bodies
         ):
             return False  # It picks one of several branches, and drops none.
+        return self.chooses_examples(node)
+
+    def chooses_examples(self, node: Node) -> bool:
+        """Whether a product may be zero, or a select or a cond differ, for whole examples."""
+        is_product = node.name in ops.PRODUCTS
         for place, choice in enumerate(node.ins if is_product else node.ins[:1]):
             if choice not in self.choices.values:
                 continue

@@ -72,6 +72,10 @@ def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
     by_place = filter(drops.masks_by_place, found.path if drops.is_shuffled(found.origin) else ())
     if mask := next(by_place, None):
         return mask
+    # A choice on the branch's result drops it, whatever is put in its place.
+    last = between(trace, root(trace, found.branch), found.branch)
+    if mask := next((n for n in last if n.name == ops.SELECT and drops.chooses_examples(n)), None):
+        return mask
     # A mask that the shortcut has too, as on a condition that is dropped, drops no branch.
     held = {node.outs[0] for node in between(trace, found.origin, found.shortcut)}
     starts = {value for value in held if root(trace, value) == found.origin} | {found.origin}

@@ -4,8 +4,9 @@
 `enclosure`, `gradients`, `readers`, `memories` and `carries`, and `reasons` says why it passes
 others over, such as sums of `stacks`. By their `weights`, `scans` sets aside the residuals that are
 steps in time, `repeats` marks those that may be steps, and `conditioning` those that may be none.
-`crossings` chooses between those that overlap, and `levels` among those that enclose one another.
-`masks` finds those that the model `drops` by `choices` of its own. That makes a `Model`.
+`tallies` leaves out mere totals. `crossings` chooses between sums that overlap, and `levels` among
+those that enclose one another, by way of their `shortcuts`. `masks` finds those that the model
+`drops` by `choices` of its own, with their `spreads`. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.
@@ -41,6 +42,7 @@ from jaxreg._depth.model.retracing import Code, Twin
 from jaxreg._depth.model.scans import scans_over_time
 from jaxreg._depth.model.stray_rows import stray_state
 from jaxreg._depth.model.sums import Sum, find_sums
+from jaxreg._depth.model.tallies import without_tallies
 from jaxreg._depth.model.tracing import Call, Leaf, Trace
 from jaxreg._jax import jaxpr as ops
 from jaxreg._jax.marks import read_marks
@@ -66,7 +68,7 @@ class Model:
         self.call, self.x, self.state = call, x, state
         self.trace = Trace.of(call, x, state)
         sums = find_sums(self.trace, scans_over_time(self.trace))
-        candidates, self.crossed = uncrossed(self.trace, sums)
+        candidates, self.crossed = uncrossed(self.trace, without_tallies(self.trace, sums))
         self.repeated = repeated_sums(self.trace, candidates)
         self.conditioned = conditioned_sums(self.trace, candidates)
         self.sums = one_level(self.trace, candidates, self.repeated | self.conditioned)

@@ -217,8 +217,9 @@ class Reasons:
         if node.name == ops.ADD_GRADIENTS:
             return _OF_GRADIENTS if self.unrelated(graph, node) else None
         is_einsum = node.name == ops.MATMUL and not ops.summed_axes(node.name, node.params)
-        if node.name == ops.MUL or is_einsum:
-            return _PRODUCT if self._grows(*node.ins) or self._grows(*node.ins[::-1]) else None
+        if node.name in (ops.MUL, ops.SCATTER_MUL) or is_einsum:
+            first, last = node.ins[0], node.ins[-1]
+            return _PRODUCT if self._grows(first, last) or self._grows(last, first) else None
         return self._stacked(graph, node)
 
     def _stacked(self, graph: Graph, node: Node) -> str | None:

@@ -84,14 +84,15 @@ def _first_and_last_steps(
     """Those with all the weights of a repeated step that goes on from them, or that they enclose.
 
     The first step of `z += f(z, g(x))` from `x` also has the weights of `g`. The last step of
-    `z = x + f(z)` holds all the earlier ones in its branch.
+    `z = x + f(z)` holds all the earlier ones in its branch, and has no other weights.
     """
     steps = [item for item in weights if item in repeated and isinstance(item, Sum)]
     names = names_of(trace, set().union(*weights.values())) if steps else {}
     for found in (item for item in weights if isinstance(item, Sum) and item not in repeated):
         own = set(map(names.get, weights[found]))
         for step in (step for step in steps if own.issuperset(map(names.get, weights[step]))):
-            is_enclosed = step.origin == found.origin and step.node in found.alone
+            is_alike = own.issubset(map(names.get, weights[step]))
+            is_enclosed = is_alike and step.origin == found.origin and step.node in found.alone
             way = between(trace, found.total, step.origin)
             is_next = step.origin == found.total or (way and not weights_of(trace, way))
             if is_enclosed or is_next:

@@ -335,30 +335,21 @@ class _Search:
             for term in sorted(self.trace.from_x.intersection(terms), reverse=True):
                 yield from self._origins_and_terms(term)
 
-    def _other_term(self, node: Node, origin: Value) -> int | None:
-        """The place of what the node adds to the origin, if that comes from `x` too."""
-        is_sum = node.name == ops.ADD and self.trace.from_x.issuperset(node.ins)
-        holds = [origin in self._origins(value) for value in node.ins] if is_sum else []
-        return holds.index(False) if holds.count(True) == 1 else None
-
     def _bars(self, node: Node, origin: Value) -> bool:
         """Whether it is another layer, or adds the origin to something else."""
         if node in self._layers:
             return True
-        other = self._other_term(node, origin)
-        return other is not None and not between(self.trace, origin, node.ins[other])
+        is_sum = node.name == ops.ADD and self.trace.from_x.issuperset(node.ins)
+        holds = [origin in self._origins(value) for value in node.ins] if is_sum else []
+        if holds.count(True) != 1:
+            return False
+        return not between(self.trace, origin, node.ins[holds.index(False)])
 
     def _conditions(self, graph: Graph, node: Node, origin: Value) -> bool:
-        """Whether it adds the origin to the result of other work, as `h @ w + c` does with `c`.
-
-        The origin may have gone into `h` too, but only by work that others share, such as a stem.
-        """
-        earlier, does_work = self._layers.get(node), self.program.does_work
-        if isinstance(earlier, Sum) and earlier.is_only_added and earlier.origin == origin:
-            return True
-        if (other := self._other_term(node, origin)) is None:
+        """Whether it adds the origin to the result of other work, as `h @ w + c` does with `c`."""
+        if earlier := self._layers.get(node):
+            return isinstance(earlier, Sum) and earlier.is_only_added and earlier.origin == origin
+        if not self._bars(node, origin):
             return False
-        alone, term = set(needed_alone(self.trace, graph, node, other)), node.ins[other]
-        own = [n for n in between(self.trace, origin, term) if n in alone or not does_work(n)]
-        is_read = any(term in n.outs for n in self._direct(origin, own, alone))
-        return any(map(does_work, alone)) and not is_read
+        other = [origin in self._origins(value) for value in node.ins].index(False)
+        return any(map(self.program.does_work, needed_alone(self.trace, graph, node, other)))

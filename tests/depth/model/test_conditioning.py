@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -174,3 +175,28 @@ def test_a_vector_that_each_layer_adds_is_in_doubt_though_the_stem_reads_it():
     gates = [True, False, True]
     y = gated(model, (X, X), gates=gates, where=lambda found: "inner" not in found.source)
     assert_close(y, model((X, X), factors(gates)))
+
+
+@pytest.mark.parametrize("is_flow", [False, True])
+def test_a_total_of_a_plain_networks_values_has_no_gate(is_flow):
+    def model(x):
+        h, terms = x + f(x), []
+        for w in OTHERS:
+            terms.append(f(h, w))
+            h = h * jnp.exp(terms[-1]) if is_flow else terms[-1]
+        return h, sum(terms)
+
+    table = find_residuals(model, X)
+    assert len(table) == 1 and re.search("- 2 at .* no layer reads that total", str(table))
+
+
+def test_a_position_that_each_layer_refines_from_its_stream_raises_no_doubt():
+    def model(x, g=None):
+        boxes = [f(x)]
+        for i, w in enumerate(OTHERS):
+            x = x + on(g, i, f(x + f(lax.stop_gradient(boxes[-1]), w.T), w))
+            boxes.append(f(x, -w))
+        return boxes
+
+    gates = [True, False, True]
+    assert_close(gated(model, X, gates=gates), model(X, factors(gates)))

@@ -441,6 +441,7 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
     [
         (lambda h: jnp.einsum("bnd,bnd->bnd", h, 1 + f(h)), "written as h * (1 + f(h))"),
         (lambda h: lax.reduce(jnp.stack([h, f(h)]), 0.0, lambda a, b: a + b, [0]), "stacked"),
+        (lambda h: h.at[:, :2].multiply(1 + f(h)[:, :2]), "written as h * (1 + f(h))"),
         (lambda h: h + h.mT, "mixes entries in another way"),
     ],
 )

@@ -295,6 +295,10 @@ MASKS = {
         random.bernoulli(KEY), (h := random.bernoulli(KEY, jax.nn.sigmoid(x)) - 0.5) + f(h), h
     ),
     "an early exit": lambda x: jnp.where(random.bernoulli(KEY), (x + f(x)) @ W.T, x @ W.T),
+    "with a learned filling": lambda x: x + jnp.where(keep()[:, None, None], f(x), W[0]),
+    "by noise at a scale from x": lambda x: (
+        x + f(x) * ((h := x[:, :1, :1]) + jnp.exp(h) * random.normal(KEY, h.shape) > 0)
+    ),
     "around dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x), shape=x.shape)),
     "inside dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x)), shape=x.shape),
     "put along the batch": lambda x: (

@@ -429,3 +429,13 @@ def test_the_first_step_repeats_though_it_makes_what_all_steps_share(steps, is_t
 
     first, *others = find_residuals(model, X)
     assert not first.repeats and [own.repeats for own in others] == [True] * steps * (1 + is_tied)
+
+
+def test_a_layer_does_not_repeat_for_a_position_that_shared_weights_scale_inside_it():
+    def model(x):
+        for w in OTHERS:
+            x = x + f(f(x + f(x), w), -w)
+            x = x + f(x, w.T)
+        return x
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False] * 6
