@@ -113,16 +113,8 @@ class Reasons:
 
     def is_worked_on(self, shortcut: Value, branch: Value) -> bool:
         """Whether real work leads to the branch from the shortcut, or from an array behind it."""
-        program = self.program
-
-        def earlier(value: Value) -> Iterable[Value]:
-            maker = program.maker.get(value)
-            # Other parts of a table or a stack are other arrays.
-            operands = maker.ins if maker and maker.name not in ops.PICKS else ()
-            return (own for own in operands if program.is_inexact(own) and program.size(own) > 1)
-
-        starts = {source_of(program, shortcut)}
-        starts |= walk([shortcut], earlier) if branch in self.trace.from_x else set()
+        starts = {source_of(self.program, shortcut)}
+        starts |= self._arrays_behind(shortcut) if branch in self.trace.from_x else set()
         paths = (between(self.trace, start, branch) for start in sorted(starts, reverse=True))
         return any(map(self._some_work, paths))
 
@@ -132,20 +124,30 @@ class Reasons:
         A bias or a mask that is used again also leads to the branch, but only by being added.
         """
         trace, program = self.trace, self.program
-        if shortcut in trace.from_x or branch not in trace.from_x or not program.shape(shortcut):
-            return False
-        source = source_of(program, shortcut, ops.KEEPS_NUMBERS)
-        if len(program.users[source]) < 2:
+        if branch not in trace.from_x or not program.shape(shortcut):
             return False
 
-        def adds_it(node: Node) -> bool:
-            is_added = node.name == ops.ADD and trace.reads_x(node)
-            return is_added and source in (
-                source_of(program, v, ops.KEEPS_NUMBERS) for v in node.ins
-            )
+        def leads_there(start: Value) -> bool:
+            path = between(trace, start, branch)
+            fixed = {start, *(value for node in path for value in node.outs)} - trace.from_x
+            adding = {node for node in path if node.name == ops.ADD and trace.reads_x(node)}
+            read = [node for node in path if node not in adding or fixed.isdisjoint(node.ins)]
+            return passes_gradient(program, start, read, branch)
 
-        path = [node for node in between(trace, source, branch) if not adds_it(node)]
-        return passes_gradient(self.program, source, path, branch)
+        return any(
+            leads_there(v) for v in self._arrays_behind(shortcut) if len(program.users[v]) > 1
+        )
+
+    def _arrays_behind(self, value: Value) -> set[Value]:
+        """It and those that it is made from. Other parts of a table or a stack are other arrays."""
+        program = self.program
+
+        def earlier(later: Value) -> Iterable[Value]:
+            maker = program.maker.get(later)
+            operands = maker.ins if maker and maker.name not in ops.PICKS else ()
+            return (own for own in operands if program.is_inexact(own) and program.size(own) > 1)
+
+        return walk([value], earlier)
 
     def unrelated(self, graph: Graph, node: Node) -> str | None:
         """Why a sum is listed all the same, if one side has work of its own."""
@@ -245,7 +247,7 @@ class Reasons:
     def _grows(self, stream: Value, factor: Value) -> bool:
         """Whether the factor is a number plus a branch of the stream."""
         program = self.program
-        unscaled = root(self.trace, source_of(program, factor, ops.KEEPS_NUMBERS))
+        unscaled = root(self.trace, source_of(program, factor))
         added = program.made_by(unscaled, ops.ADD, ops.SUB)
         if added is None or stream not in self.trace.from_x:
             return False

@@ -448,3 +448,16 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
 def test_a_residual_in_another_form_is_listed_beside_a_plain_one(block, reason):
     table = find_residuals(lambda x: block(x + f(x, -W)), X)
     assert len(table) == 1 and reason in str(table)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda q, x: 1.4 * q + f(q) @ x,
+        lambda q, x: q + W.T + f(q) @ x,
+        lambda q, x: (zeros := jnp.zeros_like(q)) + f(zeros + q) @ x,
+    ],
+)
+def test_learned_queries_are_listed_under_vmap_after_arithmetic(block):
+    queries = jnp.asarray(W)
+    assert "learned queries" in str(find_residuals(jax.vmap(lambda x: block(queries, x)), X))
