@@ -3,7 +3,8 @@
 In `c + f(g(x) + c)`, `c` may be the stream of a residual. It may as well be a time or a class that
 each layer of a plain network adds, and a gate would then cut off `x`. The graph cannot tell, so the
 caller must choose. Two forms raise the doubt: the origin reaches the branch only by being added to
-other work, or it is added three times in a row with nothing but plain work in between.
+other work, or it is added three times in a row with nothing but plain work in between. If the first
+of the three is no residual, layers may come after it.
 
 The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum counts as a residual if
 it stands on one stream with another of that form.
@@ -73,7 +74,8 @@ def _is_one_of_three(trace: Trace, found: Sum, layers: set[Node]) -> bool:
 
     def feeds(earlier: Node, later: Node) -> bool:
         way = between(trace, earlier.outs[0], additions[later])
-        return layers.isdisjoint(way) and any(map(trace.program.does_work, way))
+        is_plain = layers.isdisjoint(way) or (later is not found.node and earlier not in layers)
+        return is_plain and any(map(trace.program.does_work, way))
 
     if len(additions) < 3 or found.node not in additions:
         return False

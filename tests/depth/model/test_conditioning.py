@@ -200,3 +200,15 @@ def test_a_position_that_each_layer_refines_from_its_stream_raises_no_doubt():
 
     gates = [True, False, True]
     assert_close(gated(model, X, gates=gates), model(X, factors(gates)))
+
+
+def test_a_vector_that_each_block_mixes_in_twice_is_in_doubt():
+    def model(x):
+        u, v = f(x), f(x, -W)
+        for w in OTHERS:
+            z = v + f(x, w) * (u - v)
+            x = x + f(v + f(z, -w) * (u - v), w.T)
+        return x
+
+    with pytest.raises(ValueError, match="conditioning vector"):
+        gated(model, X)
