@@ -113,8 +113,10 @@ class Reasons:
 
     def is_worked_on(self, shortcut: Value, branch: Value) -> bool:
         """Whether real work leads to the branch from the shortcut, or from an array behind it."""
-        starts = {source_of(self.program, shortcut)}
-        starts |= self._arrays_behind(shortcut) if branch in self.trace.from_x else set()
+        program, starts = self.program, self._arrays_behind(shortcut)
+        if branch not in self.trace.from_x:  # It may only put a weight together.
+            starts = {start for start in starts if program.shape(start) == program.shape(shortcut)}
+        starts.add(source_of(program, shortcut))
         paths = (between(self.trace, start, branch) for start in sorted(starts, reverse=True))
         return any(map(self._some_work, paths))
 

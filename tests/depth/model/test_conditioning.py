@@ -177,14 +177,15 @@ def test_a_vector_that_each_layer_adds_is_in_doubt_though_the_stem_reads_it():
     assert_close(y, model((X, X), factors(gates)))
 
 
+@pytest.mark.parametrize("term", [lambda a: a, jax.nn.standardize, lambda a: a * f(a, -W)])
 @pytest.mark.parametrize("is_flow", [False, True])
-def test_a_total_of_a_plain_networks_values_has_no_gate(is_flow):
+def test_a_total_of_a_plain_networks_values_has_no_gate(is_flow, term):
     def model(x):
         h, terms = x + f(x), []
         for w in OTHERS:
             terms.append(f(h, w))
             h = h * jnp.exp(terms[-1]) if is_flow else terms[-1]
-        return h, sum(terms)
+        return h, terms[0] + term(terms[1]) + W[0] + term(terms[2])
 
     table = find_residuals(model, X)
     assert len(table) == 1 and re.search("- 2 at .* no layer reads that total", str(table))
@@ -212,3 +213,11 @@ def test_a_vector_that_each_block_mixes_in_twice_is_in_doubt():
 
     with pytest.raises(ValueError, match="conditioning vector"):
         gated(model, X)
+
+
+def test_experts_that_share_a_router_and_a_projection_are_no_total():
+    def model(x):
+        weight, hidden = f(x), f(x, -W)
+        return x + weight * f(hidden, OTHERS[0]) + weight * f(hidden, OTHERS[1])
+
+    assert len(find_residuals(model, X)) == 2

@@ -461,3 +461,8 @@ def test_a_residual_in_another_form_is_listed_beside_a_plain_one(block, reason):
 def test_learned_queries_are_listed_under_vmap_after_arithmetic(block):
     queries = jnp.asarray(W)
     assert "learned queries" in str(find_residuals(jax.vmap(lambda x: block(queries, x)), X))
+
+
+def test_a_scaled_shortcut_on_an_input_that_is_not_in_x_is_listed():
+    table = find_residuals(lambda x, q: x + f(x) * (1.4 * q + f(q)), X, jnp.asarray(X))
+    assert len(table) == 1 and "an input that is not in x" in str(table)
