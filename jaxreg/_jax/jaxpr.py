@@ -218,7 +218,7 @@ def _jaxprs(values: Iterable[object]) -> Iterator[Jaxpr]:
     for value in values:
         if isinstance(value, Jaxpr):
             yield value
-        elif type(value) is tuple:
+        elif isinstance(value, tuple):  # A linear solve has its programs in a named one.
             yield from _jaxprs(value)
 
 

@@ -466,3 +466,21 @@ def test_learned_queries_are_listed_under_vmap_after_arithmetic(block):
 def test_a_scaled_shortcut_on_an_input_that_is_not_in_x_is_listed():
     table = find_residuals(lambda x, q: x + f(x) * (1.4 * q + f(q)), X, jnp.asarray(X))
     assert len(table) == 1 and "an input that is not in x" in str(table)
+
+
+def by_gradients(h):
+    return jax.scipy.sparse.linalg.cg(lambda v: v + v @ W @ W.T, h)[0]
+
+
+@pytest.mark.parametrize("mode", ["batch", "row", "subset"])
+@pytest.mark.parametrize("solve", [by_gradients, lambda h: jnp.linalg.solve(W, h)])
+def test_a_linear_solve_is_work(solve, mode):
+    model = lambda x, g=None: x + on(g, 0, solve(x))  # noqa: E731
+    assert "custom_linear_solve cannot" in str(find_residuals(model, X)).replace(", while", "")
+    gates = np.array([True] if mode == "batch" else [HALF])
+    loss = lambda x: gated(model, x, gates=gates, mode=mode, rate=0.5, scaling="none").sum()  # noqa: E731
+    assert_close(jax.grad(loss)(X), jax.grad(lambda x: model(x, factors(gates, 0)).sum())(X), 1e-3)
+
+
+def test_a_sum_inside_a_linear_solve_is_listed():
+    assert "inside custom_linear_solve" in str(find_residuals(by_gradients, X))

@@ -19,7 +19,14 @@ def over_time(step, *more):
     )[0]
 
 
+def solved_for_each_dt():
+    return jnp.linalg.inv(jnp.eye(4) - DT[:, None, None] * W)
+
+
 TIME = {
+    "solved for each dt": lambda x: over_time(
+        lambda h, x, w: h + f(h + x, w), solved_for_each_dt()
+    )(x),
     "dt": over_time(lambda h, x, dt: h + dt * f(h + x), DT),
     "dt in the weights": over_time(lambda h, x, dt: h + f(h + x, dt * W), DT),
     "positions": over_time(lambda h, x, place: h + f(h + x + place @ OTHERS[0]), W),
@@ -314,10 +321,9 @@ CHANGING = {
     "taking turns": lambda x: jnp.stack([W, W, (other := -jnp.asarray(W)), other]),
     "dt for each channel": lambda x: jnp.asarray(OTHERS[0])[:, None] * W,
     "a hypernetwork": lambda x: jnp.einsum("le,eij->lij", W[:, :3], OTHERS),
-    "solved for each dt": lambda x: jnp.linalg.inv(jnp.eye(4) - DT[:, None, None] * W),
     "computed one by one": lambda x: jnp.stack([(jnp.asarray(W) + t) ** 2 for t in range(4)]),
-    "solved, and then reset": lambda x: CHANGING["solved for each dt"](x).at[0].set(jnp.eye(4)),
-    "solved, after a first": lambda x: jnp.vstack([W[None], CHANGING["solved for each dt"](x)[1:]]),
+    "solved, and then reset": lambda x: solved_for_each_dt().at[0].set(jnp.eye(4)),
+    "solved, after a first": lambda x: jnp.vstack([W[None], solved_for_each_dt()[1:]]),
     "picked for each example": lambda x: jnp.asarray(normal(4, 2, 4, 4))[:, 1 * (x[:, 0, 0] > 0)],
 }
 
@@ -439,3 +445,11 @@ def test_a_layer_does_not_repeat_for_a_position_that_shared_weights_scale_inside
         return x
 
     assert [found.repeats for found in find_residuals(model, X)] == [False] * 6
+
+
+def test_layers_whose_own_weights_go_through_a_solve_are_not_time():
+    def model(x):
+        weights = jnp.linalg.solve(jnp.eye(4) - normal(4, 4, 4), jnp.eye(4) + normal(4, 4, 4))
+        return over_time(lambda h, x, w: h + f(h + x, w), weights)(x)
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False] * 4
