@@ -32,8 +32,8 @@ def _makes_features(program: Program, node: Node) -> bool:
 
 
 def _made_from(program: Program, value: Value) -> Sequence[Value]:
-    """A function with a custom derivative, such as a ReLU, gives what its body gives."""
-    node = program.made_by(value, *ops.CUSTOM)
+    """A call, such as of a ReLU with its custom derivative, gives what its body gives."""
+    node = program.made_by(value, *ops.CUSTOM, ops.SHARD_MAP)
     return [node.bodies[0].outputs[node.outs.index(value)]] if node else program.sources[value]
 
 

@@ -171,7 +171,7 @@ class Drops:
         slices = node.scan.operands(node.bodies[0].inputs)[2]
         varying = self._program.downstream(set(slices) - self._trace.from_x, stop=node.outs)
         is_shared = self.choices.bits.isdisjoint(varying) and self.choices.drawn.isdisjoint(slices)
-        return is_shared or not self._batch_axis(node.outs[0])
+        return is_shared or node.scan.length == 1 or not self._batch_axis(node.outs[0])
 
     def picks_examples(self, update: Node) -> bool:
         """Whether it writes to a random subset of the batch, as DINOv2's blocks do."""

@@ -142,6 +142,7 @@ def _begun_inside(
             is_begun = trace.program.does_work(node) or not begun.isdisjoint(node.ins)
         if is_begun:
             begun.update(node.outs)
+        # A sum that takes the origin itself as its branch is for `crossings` to settle.
         is_crossed = node.name == ops.ADD and outer.origin in (root(trace, v) for v in node.ins)
         if is_crossed or (is_begun and not reached.isdisjoint(node.ins)):
             reached.update(node.outs)

@@ -47,9 +47,9 @@ class Reasons:
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.program = trace, trace.program
-        # For each input of a body, the operands that it may be.
+        # For each input of a body, the operands that it may be. A call's result has none.
         self._givers: dict[Value, list[tuple[Graph, Node, int]]] = {}
-        self._worked: set[Value] = set()  # Inputs that are known to be handed work.
+        self._worked: set[Value] = set()  # Those that are known to be handed work.
 
     def note_givers(self, graph: Graph, node: Node) -> None:
         """An input is an operand of the node, or what the last step handed on."""
@@ -65,6 +65,13 @@ class Reasons:
                     elif not self.program.users[source]:  # A while_loop hands on with no node.
                         alone = needed_only_for(self.trace, body, source)
                         self._worked.update([value] if self._some_work(alone) else [])
+            # A call may return a stream and its branch, for the next call to add.
+            for out, own in zip(node.outs, body.outputs, strict=False):
+                if node.name != ops.SCAN and self._some_work(
+                    needed_only_for(self.trace, body, own)
+                ):
+                    self._givers[out] = []
+                    self._worked.add(out)
 
     def workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str | None:
         """Why a sum is none if its branch reads the shortcut, but by a path with no real work."""

@@ -231,3 +231,14 @@ def test_a_branch_that_is_handed_on_and_stacked_and_never_added_at_the_end_is_li
 
     table = find_residuals(lambda x: lax.scan(step, (jnp.zeros_like(x), x), OTHERS), X)
     assert not table and "computed before the step" in str(table)
+
+
+def test_a_branch_that_one_conditional_hands_to_the_next_is_listed():
+    def model(x):
+        h, branch = x, f(x)
+        for w in OTHERS:
+            layer = lambda h, branch, w=w: (h := h + branch, f(h, w))  # noqa: E731
+            h, branch = lax.cond(x.sum() > 0, layer, lambda *both: both, h, branch)
+        return h * branch
+
+    assert "- 3 at" in str(find_residuals(model, X))

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, random
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 import jaxreg
 from jaxreg._depth.model.masks import masked_sums
@@ -298,6 +300,19 @@ MASKS = {
     "with a learned filling": lambda x: x + jnp.where(keep()[:, None, None], f(x), W[0]),
     "by noise at a scale from x": lambda x: (
         x + f(x) * ((h := x[:, :1, :1]) + jnp.exp(h) * random.normal(KEY, h.shape) > 0)
+    ),
+    "in a map of one chunk": lambda x: (
+        x + lax.map(lambda own: dropped(f(own[0]), own[1]), (x, random.split(KEY, 4)), batch_size=4)
+    ),
+    "from noise, in a shard_map": lambda x: (
+        x
+        + f(x)
+        * jax.shard_map(
+            lambda u: 2.0 * (u > 0.5),
+            mesh=Mesh(jax.devices()[:1], "d"),
+            in_specs=P(),
+            out_specs=P(),
+        )(random.uniform(KEY, (4, 1, 1)))
     ),
     "around dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x), shape=x.shape)),
     "inside dropout": lambda x: x + f(x) * drop_path(drop_path(jnp.ones_like(x)), shape=x.shape),
