@@ -38,6 +38,7 @@ _BACKWARDS = "the shortcut is subtracted from the branch"
 _PRODUCT = "it is written as h * (1 + f(h)), and not as h + h * f(h)"
 _OF_GRADIENTS = "it adds two parts of a derivative that fn takes"
 OTHER_WORK = "the branch's work does not read the shortcut, as with a scale from a condition"
+SHARED_WORK = f"{OTHER_WORK} that others read too"
 NO_WORK = "no matmul, convolution or pooling in the branch"
 UNWEIGHED = f"{NO_WORK}, which mixes entries in another way, such as by an FFT"
 
@@ -73,7 +74,9 @@ class Reasons:
                     self._givers[out] = []
                     self._worked.add(out)
 
-    def workless(self, graph: Graph, node: Node, position: int, path: Sequence[Node]) -> str | None:
+    def workless(
+        self, graph: Graph, node: Node, position: int, origin: Value, path: Sequence[Node]
+    ) -> str | None:
         """Why a sum is none if its branch reads the shortcut, but by a path with no real work."""
         program = self.program
         source = source_of(program, node.ins[position], ops.KEEPS_NUMBERS)
@@ -85,6 +88,10 @@ class Reasons:
             return OTHER_WORK
         if self._is_handed_work(graph, node, position):
             return FROM_OUTSIDE
+        made = {origin, *(value for own in path for value in own.outs)}
+        others = self.trace.from_x.intersection(value for own in path for value in own.ins) - made
+        if not self.trace.worked.isdisjoint(program.upstream(others)):
+            return SHARED_WORK
         is_activation = all(is_entrywise(own) and own.name != ops.TRANSPOSE for own in path)
         return NO_WORK if is_activation else UNWEIGHED
 

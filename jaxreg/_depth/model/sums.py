@@ -35,6 +35,7 @@ from jaxreg._depth.model.reasons import (
     NO_WORK,
     OTHER_WORK,
     REMAINDER,
+    SHARED_WORK,
     SMALLER,
     THROUGH_REF,
     UNRELATED,
@@ -260,7 +261,7 @@ class _Search:
             path = between(trace, origin, branch)
             if not any(map(program.does_work, path)):
                 if path:
-                    reason = reason or self._reasons.workless(graph, node, position, path)
+                    reason = reason or self._reasons.workless(graph, node, position, origin, path)
                 continue
             alone = frozenset(needed_alone(trace, graph, node, position))
             direct = self._direct(origin, path, alone)
@@ -279,7 +280,7 @@ class _Search:
                 )
                 is_only_added = not passes_gradient(self.program, origin, read, branch)
                 return Sum(node, position, shortcut, origin, line, direct, alone, is_only_added)
-            if reason in (None, NO_WORK, UNWEIGHED, OTHER_WORK):
+            if reason in (None, NO_WORK, UNWEIGHED, OTHER_WORK, SHARED_WORK):
                 reason = (
                     ACROSS if passes_gradient(self.program, origin, path, branch) else NO_GRADIENT
                 )

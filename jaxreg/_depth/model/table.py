@@ -18,7 +18,7 @@ from jaxreg._depth.model.depth import Obstacle
 from jaxreg._depth.model.graph import Value, with_bodies
 from jaxreg._depth.model.model import Division, Model
 from jaxreg._depth.model.owners import Plan, Unit
-from jaxreg._depth.model.reasons import NO_WORK, UNWEIGHED
+from jaxreg._depth.model.reasons import NO_WORK, SHARED_WORK, UNWEIGHED
 from jaxreg._depth.model.scans import made_from
 from jaxreg._depth.model.shared_writes import written_when_dropped
 from jaxreg._depth.model.sums import Sum
@@ -384,7 +384,7 @@ class Residuals(Sequence[FoundResidual]):
             (node, reason)
             for node, reason in model.sums.passed_over
             if not (reason == NO_WORK and residuals)
-            and not (reason == UNWEIGHED and node in in_branches)
+            and not (reason in (UNWEIGHED, SHARED_WORK) and node in in_branches)
         )
         counts = collections.Counter((node.source, reason) for node, reason in listed)
         lines = [f"- {n} at {_short(source)}: {reason}" for (source, reason), n in counts.items()]

@@ -484,3 +484,15 @@ def test_a_linear_solve_is_work(solve, mode):
 
 def test_a_sum_inside_a_linear_solve_is_listed():
     assert "inside custom_linear_solve" in str(find_residuals(by_gradients, X))
+
+
+def test_a_sum_with_a_shared_scale_is_listed_on_the_stream_and_not_inside_a_branch():
+    def model(x):
+        h, scale = x + f(x), f(x, -W)
+        for w in OTHERS[:2]:
+            h = h + h * scale
+            h = h + f((n := jnp.sin(h)) + n * scale, w)
+        return h
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and re.findall(r"- (\d) at .*others read too", str(table)) == ["2"]
