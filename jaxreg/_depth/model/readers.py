@@ -73,7 +73,8 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
         """Whether it is other values times the weights, for a sum with no matmul."""
         node = program.made_by(value, ops.MUL)
         is_product = node is not None and trace.from_x.issuperset(node.ins)
-        is_summed = {user.name for user in program.users[value]} == {ops.REDUCE_SUM}
+        users = {user.name for user in program.users[value]}
+        is_summed = users in ({ops.REDUCE_SUM}, {ops.SCATTER_ADD})
         return is_product and is_summed and program.size(value) > program.size(total)
 
     def later(value: Value) -> Iterable[Value]:

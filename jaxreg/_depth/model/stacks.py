@@ -7,8 +7,8 @@ that put it together. An operand of those is a term if it is as large as one ste
 import math
 from collections.abc import Iterable, Iterator
 
-from jaxreg._depth.model.graph import HAND_ON, Node, Program, Value, walk
-from jaxreg._depth.model.paths import source_of
+from jaxreg._depth.model.graph import HAND_ON, Node, Value, walk
+from jaxreg._depth.model.paths import is_plain_zero, root, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -18,7 +18,7 @@ _PASSES_TERMS = {HAND_ON, ops.MUL, ops.DIV, ops.SELECT, *ops.REARRANGES, *ops.UP
 def stacked_terms(trace: Trace, node: Node) -> list[tuple[Node, int]]:
     """Each term from `x`, as the join or update that takes it and its place among the operands."""
     program, terms = trace.program, []
-    for array, size in _summed(program, node):
+    for array, size in _summed(trace, node):
         makers = filter(None, map(program.maker.get, sorted(_holders(trace, array, size))))
         for maker in (own for own in makers if own.name in ops.JOINS | ops.UPDATES):
             places = [i for i, value in enumerate(maker.ins) if value in trace.from_x]
@@ -30,11 +30,21 @@ def stacked_terms(trace: Trace, node: Node) -> list[tuple[Node, int]]:
     return terms
 
 
-def _summed(program: Program, node: Node) -> Iterator[tuple[Value, int]]:
+def _sliced_from(trace: Trace, term: Value) -> Value:
+    """The array that it is a part of, perhaps scaled or added to the 0 that starts a `sum`."""
+    program, term = trace.program, root(trace, term)
+    node = program.made_by(term, ops.ADD)
+    if node and is_plain_zero(program, node.ins[0]):
+        term = root(trace, node.ins[1])
+    return source_of(program, term)
+
+
+def _summed(trace: Trace, node: Node) -> Iterator[tuple[Value, int]]:
     """Each operand whose entries it adds up, with the size of one term."""
+    program = trace.program
     if node.name == ops.SCATTER_ADD:  # As in a segment_sum.
         yield node.ins[-1], program.size(node.outs[0])
-    if node.name == ops.ADD and len(arrays := {source_of(program, v) for v in node.ins}) == 1:
+    if node.name == ops.ADD and len(arrays := {_sliced_from(trace, v) for v in node.ins}) == 1:
         yield arrays.pop(), program.size(node.outs[0])  # As in both[0] + both[1].
     if node.name == ops.REDUCE:  # Its own function may be a sum.
         yield node.ins[0], program.size(node.outs[0])

@@ -442,6 +442,8 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
         (lambda h: jnp.einsum("bnd,bnd->bnd", h, 1 + f(h)), "written as h * (1 + f(h))"),
         (lambda h: lax.reduce(jnp.stack([h, f(h)]), 0.0, lambda a, b: a + b, [0]), "stacked"),
         (lambda h: h.at[:, :2].multiply(1 + f(h)[:, :2]), "written as h * (1 + f(h))"),
+        (lambda h: 0.9 * (both := jnp.stack([h, f(h)]))[0] + both[1], "stacked"),
+        (lambda h: sum(jnp.stack([h, f(h)])), "stacked"),
         (lambda h: h + h.mT, "mixes entries in another way"),
     ],
 )
@@ -496,3 +498,15 @@ def test_a_sum_with_a_shared_scale_is_listed_on_the_stream_and_not_inside_a_bran
 
     table = find_residuals(model, X)
     assert len(table) == 3 and re.findall(r"- (\d) at .*others read too", str(table)) == ["2"]
+
+
+def test_a_bias_on_the_scores_of_a_graphs_edges_has_no_gate():
+    def model(edges):
+        total = lambda values: jax.ops.segment_sum(values, np.arange(4) // 2, 2)  # noqa: E731
+        bias = f(edges)[..., 0]
+        hidden = f(edges * bias[..., None], -W)
+        weights = jnp.exp(hidden.sum(-1) + bias)
+        return total((weights / total(weights)[np.arange(4) // 2])[..., None] * hidden)
+
+    table = find_residuals(model, X)
+    assert not table and "a bias on attention scores" in str(table)
