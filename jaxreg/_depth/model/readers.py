@@ -14,6 +14,7 @@ from jaxreg._jax import jaxpr as ops
 
 Step = Callable[[Value], Iterable[Value]]
 _SCORES = "it is a bias on attention scores or weights"
+_BLEND = "it is the difference in a blend n + z * (h - n), as of a GRU or a highway layer"
 _HUGE = 1e3  # Masks use -1e4 or less, and the scale of a shortcut is near 1.
 _CANCELLED = "one of its terms is subtracted again, as in a straight-through estimator"
 
@@ -25,6 +26,8 @@ def other_use(
     added = root(trace, branch)
     if any(_is_cancelled(trace, total, term) for term in (origin, added)) or _is_zero(trace, added):
         return _CANCELLED
+    if _is_blend(trace, total, added):
+        return _BLEND
     is_bias = _is_mask(trace, origin, shortcut, branch) or _is_attention(trace, total, branch)
     return _SCORES if is_bias else None
 
@@ -37,6 +40,15 @@ def _is_mask(trace: Trace, origin: Value, shortcut: Value, branch: Value) -> boo
     factors = (source_of(program, v, ops.KEEPS_NUMBERS) for node in own for v in node.ins)
     numbers = (program.known[v] for v in factors if v in program.known and not program.is_array(v))
     return any(abs(number) >= _HUGE for number in numbers)
+
+
+def _is_blend(trace: Trace, total: Value, branch: Value) -> bool:
+    """Whether a difference is weighed by a factor from `x`, and then added to its own branch."""
+    program = trace.program
+    users = program.users[total] if program.made_by(total, ops.SUB) else []
+    weighed = (n.outs[0] for n in users if n.name == ops.MUL and trace.from_x.issuperset(n.ins))
+    sums = (node for value in weighed for node in program.users[value] if node.name == ops.ADD)
+    return any(root(trace, term) == branch for node in sums for term in node.ins)
 
 
 def _is_zero(trace: Trace, value: Value) -> bool:

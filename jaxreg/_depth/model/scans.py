@@ -72,9 +72,23 @@ def reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     # A rollout carries a buffer that starts as `x`, and writes to it.
     given = (own for own in inputs if program.sources[own][0] in trace.from_x)
     buffers = {own for own in given if any(u.name in ops.UPDATES for u in program.users[own])}
-    picked = {node.ins[0] for node in lookups} - (changing - buffers)
+    carried = program.downstream(inputs & trace.from_x, stop=body.outputs)
+    picked = {node.ins[0] for node in lookups} | _picked_by_one_hot(trace, body, counts)
+    picked -= carried - buffers
     slices = *scan.scan.operands(body.inputs)[2], *picked, *_shifted(trace, scan)
     return not trace.from_x.isdisjoint(slices)
+
+
+def _picked_by_one_hot(trace: Trace, body: Graph, counts: set[Value]) -> set[Value]:
+    """The other factors of each product with a one-hot of the step's number."""
+    program, numbers = trace.program, made_from(body, counts) - trace.from_x
+
+    def is_one_hot(value: Value) -> bool:
+        test = program.made_by(source_of(program, value, ops.KEEPS_NUMBERS), ops.EQ)
+        return value in numbers and test is not None and program.size(test.outs[0]) > 1
+
+    products = (node for node in body.nodes if node.name in ops.PRODUCTS)
+    return {value for node in products if any(map(is_one_hot, node.ins)) for value in node.ins}
 
 
 def _shifted(trace: Trace, scan: Node) -> Iterator[Value]:

@@ -330,7 +330,8 @@ class _Search:
         node = self.program.made_by(origins[-1], ops.ADD, ops.SUB)
         if node and sum(map(self.trace.is_main, self.program.users[origins[-1]])) == 1:
             # `z - stop_gradient(z)` is zero, and starts a straight-through estimator.
-            is_zero = self.program.made_by(node.ins[1], ops.STOP_GRADIENT)
+            is_stopped = self.program.made_by(node.ins[1], ops.STOP_GRADIENT)
+            is_zero = is_stopped or node.ins[0] == node.ins[1]
             added = node.ins if node.name == ops.ADD else [] if is_zero else node.ins[:1]
             terms = (v for v in added if self.program.size(v) == self.program.size(shortcut))
             for term in sorted(self.trace.from_x.intersection(terms), reverse=True):

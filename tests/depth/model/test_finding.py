@@ -444,6 +444,7 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
         (lambda h: h.at[:, :2].multiply(1 + f(h)[:, :2]), "written as h * (1 + f(h))"),
         (lambda h: 0.9 * (both := jnp.stack([h, f(h)]))[0] + both[1], "stacked"),
         (lambda h: sum(jnp.stack([h, f(h)])), "stacked"),
+        (lambda h: (n := f(h)) + f(h, W.T) * (h - n), "difference in a blend"),
         (lambda h: h + h.mT, "mixes entries in another way"),
     ],
 )

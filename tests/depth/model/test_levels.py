@@ -264,3 +264,11 @@ def test_a_long_skip_has_no_gate_around_a_scan_from_learned_queries():
 
     table = find_residuals(model, X)
     assert len(table) == 3 and "a long skip" in str(table)
+
+
+def test_a_value_less_itself_is_no_shortcut():
+    def model(x, g=None):
+        values = f(x)
+        return x + on(g, 0, (f(f(f(values, -W))) + 0.4 * (values - values)))
+
+    assert_close(gated(model, X, gates=[False]), X)

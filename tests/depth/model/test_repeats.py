@@ -27,6 +27,12 @@ TIME = {
     "solved for each dt": lambda x: over_time(
         lambda h, x, w: h + f(h + x, w), solved_for_each_dt()
     )(x),
+    "picked by a one-hot": lambda x: lax.fori_loop(
+        0, 4, lambda t, h: h + f(h + jax.nn.one_hot(t, 4) @ x), x[:, 0]
+    ),
+    "masked and then indexed": lambda x: lax.fori_loop(
+        0, 4, lambda t, h: h + f(h + (x * (jnp.arange(4) <= t))[:, t]), x[:, 0]
+    ),
     "dt": over_time(lambda h, x, dt: h + dt * f(h + x), DT),
     "dt in the weights": over_time(lambda h, x, dt: h + f(h + x, dt * W), DT),
     "positions": over_time(lambda h, x, place: h + f(h + x + place @ OTHERS[0]), W),
