@@ -3,10 +3,12 @@
 A bias on attention scores has it if the bias also went into the tokens, as a graph's edges may. But
 a stream is read by weights, while scores only go through a softmax and then weigh other values.
 A padding mask has it if it also went into the tokens. It is told by its huge constant factor.
+So do the terms of a straight-through estimator or of a blend, which a later sum takes back.
 """
 
 from collections.abc import Callable, Iterable
 
+from jaxreg._depth.model.gradients import is_entrywise
 from jaxreg._depth.model.graph import Node, Value, walk
 from jaxreg._depth.model.paths import between, root, source_of, unscaled
 from jaxreg._depth.model.tracing import Trace
@@ -14,7 +16,7 @@ from jaxreg._jax import jaxpr as ops
 
 Step = Callable[[Value], Iterable[Value]]
 _SCORES = "it is a bias on attention scores or weights"
-_BLEND = "it is the difference in a blend n + z * (h - n), as of a GRU or a highway layer"
+_BLEND = "it is the difference in a blend n + z * (h - n), as of a GRU or of an estimator"
 _HUGE = 1e3  # Masks use -1e4 or less, and the scale of a shortcut is near 1.
 _CANCELLED = "one of its terms is subtracted again, as in a straight-through estimator"
 
@@ -26,7 +28,7 @@ def other_use(
     added = root(trace, branch)
     if any(_is_cancelled(trace, total, term) for term in (origin, added)) or _is_zero(trace, added):
         return _CANCELLED
-    if _is_blend(trace, total, added):
+    if _is_blend(trace, total, origin, added):
         return _BLEND
     is_bias = _is_mask(trace, origin, shortcut, branch) or _is_attention(trace, total, branch)
     return _SCORES if is_bias else None
@@ -42,13 +44,21 @@ def _is_mask(trace: Trace, origin: Value, shortcut: Value, branch: Value) -> boo
     return any(abs(number) >= _HUGE for number in numbers)
 
 
-def _is_blend(trace: Trace, total: Value, branch: Value) -> bool:
-    """Whether a difference is weighed by a factor from `x`, and then added to its own branch."""
-    program = trace.program
-    users = program.users[total] if program.made_by(total, ops.SUB) else []
-    weighed = (n.outs[0] for n in users if n.name == ops.MUL and trace.from_x.issuperset(n.ins))
-    sums = (node for value in weighed for node in program.users[value] if node.name == ops.ADD)
-    return any(root(trace, term) == branch for node in sums for term in node.ins)
+def _is_blend(trace: Trace, total: Value, origin: Value, branch: Value) -> bool:
+    """Whether it is `h - n`, which is weighed and then added to `n` or subtracted from `h`."""
+    program, sums = trace.program, (ops.ADD, ops.SUB)
+
+    def weighed(value: Value) -> Iterable[Value]:
+        users = (node for node in program.users[value] if node.name not in sums)
+        return (out for node in users if is_entrywise(node) for out in node.outs)
+
+    def goes_back(value: Value, node: Node) -> bool:
+        if node.name == ops.SUB:
+            return node.ins[1] == value and root(trace, node.ins[0]) == origin
+        return node.name == ops.ADD and branch in (root(trace, term) for term in node.ins)
+
+    values = walk([total], weighed) if program.made_by(total, ops.SUB) else ()
+    return any(goes_back(value, node) for value in values for node in program.users[value])
 
 
 def _is_zero(trace: Trace, value: Value) -> bool:

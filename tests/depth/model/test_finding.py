@@ -445,6 +445,9 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
         (lambda h: 0.9 * (both := jnp.stack([h, f(h)]))[0] + both[1], "stacked"),
         (lambda h: sum(jnp.stack([h, f(h)])), "stacked"),
         (lambda h: (n := f(h)) + f(h, W.T) * (h - n), "difference in a blend"),
+        (lambda h: (n := f(h)) + (h - n) / (2 + f(h, W.T)) * DT, "difference in a blend"),
+        (lambda h: (n := f(h)) + lax.stop_gradient(h - n), "difference in a blend"),
+        (lambda h: h - lax.stop_gradient(h - f(h)), "difference in a blend"),
         (lambda h: h + h.mT, "mixes entries in another way"),
     ],
 )

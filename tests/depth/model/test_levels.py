@@ -272,3 +272,8 @@ def test_a_value_less_itself_is_no_shortcut():
         return x + on(g, 0, (f(f(f(values, -W))) + 0.4 * (values - values)))
 
     assert_close(gated(model, X, gates=[False]), X)
+
+
+def test_a_step_towards_a_branch_is_gated_and_not_the_difference_inside_it():
+    model = lambda x, g=None: x - on(g, 0, 0.1 * (x - f(x)))  # noqa: E731
+    assert_close(gated(model, X, gates=HALF[None], mode="row"), model(X, factors(HALF[None])))
