@@ -139,6 +139,8 @@ def flops(name: str, params: Params, ins: Sequence[Shape], out: Shape) -> int:
     if name in (MATMUL, RAGGED_MATMUL):
         ragged = params.get("ragged_dot_dimension_numbers")
         (summed, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+        if not summed and math.prod(out) in map(math.prod, ins):
+            return 0  # An einsum that only scales one operand, entry by entry.
         return 2 * math.prod(ins[0][axis] for axis in summed) * math.prod(out)
     if name == CONVOLUTION:
         features = ins[1][params["dimension_numbers"].rhs_spec[0]]

@@ -57,7 +57,9 @@ def _is_blend(trace: Trace, total: Value, origin: Value, branch: Value) -> bool:
             return node.ins[1] == value and root(trace, node.ins[0]) == origin
         return node.name == ops.ADD and branch in (root(trace, term) for term in node.ins)
 
-    values = walk([total], weighed) if program.made_by(total, ops.SUB) else ()
+    terms = program.maker[total].ins
+    is_negated = any(program.made_by(term, ops.NEGATE) for term in terms)
+    values = walk([total], weighed) if is_negated or program.made_by(total, ops.SUB) else ()
     return any(goes_back(value, node) for value in values for node in program.users[value])
 
 

@@ -448,6 +448,7 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
         (lambda h: (n := f(h)) + (h - n) / (2 + f(h, W.T)) * DT, "difference in a blend"),
         (lambda h: (n := f(h)) + lax.stop_gradient(h - n), "difference in a blend"),
         (lambda h: h - lax.stop_gradient(h - f(h)), "difference in a blend"),
+        (lambda h: (n := f(h)) + f(h, W.T) * (-n + h), "difference in a blend"),
         (lambda h: h + h.mT, "mixes entries in another way"),
     ],
 )
@@ -514,3 +515,8 @@ def test_a_bias_on_the_scores_of_a_graphs_edges_has_no_gate():
 
     table = find_residuals(model, X)
     assert not table and "a bias on attention scores" in str(table)
+
+
+def test_an_einsum_that_only_scales_is_no_work():
+    table = find_residuals(lambda x: x[0] + jnp.einsum("bnd,bd->bnd", x[0], f(x[1])), (X, X[0]))
+    assert not table and "a scale from a condition" in str(table)
