@@ -239,9 +239,8 @@ class Drops:
         for i, choice in enumerate(node.ins):
             if i != place and choice in self.choices.values:
                 pairs = (*links, *ops.summed_axes(node.name, node.params))
-                chosen |= {
-                    own[place] for own in pairs if own[i] in self.choices.spread(choice).axes
-                }
+                varying = self.choices.spread(choice).axes
+                chosen |= {own[place] for own in pairs if own[i] in varying}
                 if node.name in ops.LOOKUPS:
                     rank = len(program.shape(node.ins[place]))
                     chosen |= set(range(rank)) - {own[place] for own in links}

@@ -3,7 +3,7 @@
 A bias on attention scores has it if the bias also went into the tokens, as a graph's edges may. But
 a stream is read by weights, while scores only go through a softmax and then weigh other values.
 A padding mask has it if it also went into the tokens. It is told by its huge constant factor.
-So do the terms of a straight-through estimator or of a blend, which a later sum takes back.
+A straight-through estimator or a blend has it too, but a later sum takes one of its terms back.
 """
 
 from collections.abc import Callable, Iterable

@@ -66,13 +66,15 @@ class Reasons:
                     elif not self.program.users[source]:  # A while_loop hands on with no node.
                         alone = needed_only_for(self.trace, body, source)
                         self._worked.update([value] if self._some_work(alone) else [])
-            # A call may return a stream and its branch, for the next call to add.
-            for out, own in zip(node.outs, body.outputs, strict=False):
-                if node.name != ops.SCAN and self._some_work(
-                    needed_only_for(self.trace, body, own)
-                ):
-                    self._givers[out] = []
-                    self._worked.add(out)
+            if node.name != ops.SCAN:
+                self._note_results(node, body)
+
+    def _note_results(self, call: Node, body: Graph) -> None:
+        """A call may return a stream and its branch, for the next call to add."""
+        for out, own in zip(call.outs, body.outputs, strict=False):
+            if self._some_work(needed_only_for(self.trace, body, own)):
+                self._givers[out] = []
+                self._worked.add(out)
 
     def workless(
         self, graph: Graph, node: Node, position: int, origin: Value, path: Sequence[Node]

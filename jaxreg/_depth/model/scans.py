@@ -6,7 +6,7 @@ each step provably has matrices of its own. Anything between is neither: `repeat
 and the caller must choose.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -105,13 +105,12 @@ def _shifted(trace: Trace, scan: Node) -> Iterator[Value]:
 def left_over(trace: Trace, scan: Node) -> set[Node]:
     """The nodes that make what is joined to its slices, as for the remainder of a `lax.map`."""
     program = trace.program
-    flat = (
-        user.outs[0] for out in scan.outs for user in program.users[out] if user.name == ops.RESHAPE
-    )
-    joins = (
-        user for value in flat for user in program.users[value] if user.name == ops.CONCATENATE
-    )
-    tails = [join.ins[-1] for join in joins]
+
+    def readers(values: Iterable[Value], name: str) -> Iterator[Node]:
+        return (user for value in values for user in program.users[value] if user.name == name)
+
+    flat = (node.outs[0] for node in readers(scan.outs, ops.RESHAPE))
+    tails = [join.ins[-1] for join in readers(flat, ops.CONCATENATE)]
     if not tails:
         return set()
     own = program.upstream(tails, stop=scan.outs) - program.upstream(scan.ins)

@@ -221,9 +221,10 @@ class Table:
 
 def _doubt(model: Model, found: Sum) -> str:
     """Why the caller must say whether it is a residual. A sum that is refused anyway needs none."""
-    if found not in model.crossed | model.conditioned or model.problem(found):
+    is_crossed = found in model.crossed
+    if not (is_crossed or found in model.conditioned) or model.problem(found):
         return ""
-    return _CROSSED if found in model.crossed else _ONLY_ADDED
+    return _CROSSED if is_crossed else _ONLY_ADDED
 
 
 def _has_name(scopes: str) -> bool:
