@@ -74,6 +74,7 @@ def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
         return mask
     # A choice on the branch's result drops it, whatever is put in its place.
     last = between(trace, root(trace, found.branch), found.branch)
+    last = [*last, *_bypassing(trace, found)]
     if mask := next((n for n in last if n.name == ops.SELECT and drops.chooses_examples(n)), None):
         return mask
     # A mask that the shortcut has too, as on a condition that is dropped, drops no branch.
@@ -81,6 +82,14 @@ def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
     starts = {value for value in held if root(trace, value) == found.origin} | {found.origin}
     nodes = [node for node in found.path if not starts.issuperset(node.outs)]
     return _masks_along(trace, nodes, starts, drops).get(found.branch)
+
+
+def _bypassing(trace: Trace, found: Sum) -> list[Node]:
+    """The select that ends the branch, if a case does no work, as in `where(keep, f(h), h)`."""
+    select = trace.program.made_by(root(trace, found.branch), ops.SELECT)
+    paths = (between(trace, found.origin, case) for case in (select.ins[1:] if select else ()))
+    is_bypassed = not all(any(map(trace.program.does_work, path)) for path in paths)
+    return [select] if select and is_bypassed else []
 
 
 def _masks_along(

@@ -44,9 +44,10 @@ def _summed(trace: Trace, node: Node) -> Iterator[tuple[Value, int]]:
     program = trace.program
     if node.name == ops.SCATTER_ADD:  # As in a segment_sum.
         yield node.ins[-1], program.size(node.outs[0])
-    if node.name == ops.ADD and len(arrays := {_sliced_from(trace, v) for v in node.ins}) == 1:
+    is_sum = node.name in (ops.ADD, ops.SUB)
+    if is_sum and len(arrays := {_sliced_from(trace, v) for v in node.ins}) == 1:
         yield arrays.pop(), program.size(node.outs[0])  # As in both[0] + both[1].
-    if node.name == ops.REDUCE:  # Its own function may be a sum.
+    if node.name in ops.MAY_TOTAL:
         yield node.ins[0], program.size(node.outs[0])
     axes = [(node.params["axis"],)] if node.name == ops.CUMSUM else []
     for pair in axes or ops.summed_axes(node.name, node.params):

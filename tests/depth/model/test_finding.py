@@ -179,6 +179,17 @@ def in_a_stacked_carry(x, add=lambda both: both.sum(0)):
     return lax.scan(step, jnp.stack([x, jnp.zeros_like(x)]), OTHERS)[0][0]
 
 
+def in_a_window(x):
+    window = (2, *[1] * x.ndim)
+    return lax.reduce_window(jnp.stack([x, f(x)]), 0.0, lax.add, window, window, "VALID")[0]
+
+
+def over_a_named_axis(x):
+    return jax.vmap(lambda term: lax.psum(term, "terms"), axis_name="terms")(jnp.stack([x, f(x)]))[
+        0
+    ]
+
+
 def by_segments(x):
     return jax.ops.segment_sum(jnp.concatenate([x, f(x)]), np.arange(8) % 4, 4)
 
@@ -186,6 +197,9 @@ def by_segments(x):
 DISGUISED = [
     (lambda x: (jnp.stack([x, y := f(x)]).sum(0), y), "stacked and then summed"),
     (lambda x: jnp.stack([x, f(x)]).cumsum(0)[-1], "stacked and then summed"),
+    (lambda x: jnp.diff(jnp.stack([f(x), x]), axis=0)[0], "stacked and then summed"),
+    (in_a_window, "stacked and then summed"),
+    (over_a_named_axis, "stacked and then summed"),
     (in_a_buffer, "stacked and then summed"),
     (in_a_stacked_carry, "stacked and then summed"),
     (lambda x: in_a_stacked_carry(x, lambda both: both[0] + both[1]), "stacked and then summed"),

@@ -297,6 +297,7 @@ MASKS = {
         random.bernoulli(KEY), (h := random.bernoulli(KEY, jax.nn.sigmoid(x)) - 0.5) + f(h), h
     ),
     "an early exit": lambda x: jnp.where(random.bernoulli(KEY), (x + f(x)) @ W.T, x @ W.T),
+    "filled with its input": lambda x: x + 0.5 * jnp.where(keep()[:, None, None], f(x), x),
     "with a learned filling": lambda x: x + jnp.where(keep()[:, None, None], f(x), W[0]),
     "by noise at a scale from x": lambda x: (
         x + f(x) * ((h := x[:, :1, :1]) + jnp.exp(h) * random.normal(KEY, h.shape) > 0)
@@ -360,6 +361,7 @@ NOT_MASKS = {
     "a time that is never zero": lambda x: x + f(x) * random.randint(KEY, (4, 1, 1), 1, 9) / 9,
     "evenly spread times": lambda x: x + f(x) * ((random.uniform(KEY) + DT) % 1)[:, None, None],
     "a drawn scale": lambda x: x + f(x) * (random.categorical(KEY, W) + 0.5)[:, None, None],
+    "an expert by where": lambda x: x + jnp.where(keep()[:, None, None], f(x), f(x, -W)),
     "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
     "of a modality": lambda x: x @ W + ((h := x @ W.T) + f(h)) * random.bernoulli(KEY),
     "before the block": lambda x: (h := drop_path(x)) + f(h),
