@@ -399,6 +399,11 @@ def fills_with_number(params: Params) -> bool:
     return fill is not None and abs(fill) > 0
 
 
+def fills_with_zero(params: Params) -> bool:
+    """Whether a lookup gives 0 for an index that is out of bounds."""
+    return params.get("fill_value") == 0
+
+
 def axes_looked_up(params: Params) -> Sequence[int]:
     """The axis of a gather's operand that each column of its indices picks along."""
     return params["dimension_numbers"].start_index_map

@@ -152,7 +152,8 @@ class Drops:
             return is_filled and all(rows(value) < rows(node.outs[0]) for value in data)
 
         makers = filter(None, map(program.maker.get, walk([source], earlier)))
-        is_short = rows(source) < (self.choices.examples,)
+        # A lookup that is told to give zeros past the end is expected to go there.
+        is_short = rows(source) < (self.choices.examples,) or ops.fills_with_zero(lookup.params)
         return is_short or any(pads(node) or self.masks_by_place(node) for node in makers)
 
     def masks_by_place(self, node: Node) -> bool:
@@ -205,6 +206,8 @@ class Drops:
         may_pick = node.name in (*ops.LOOKUPS, *ops.PRODUCTS, ops.SELECT)
         if not may_pick or self.choices.values.isdisjoint(node.ins):
             return []
+        if node.name in ops.LOOKUPS and (batches := self._joined_batches(node)):
+            return batches
         for place, stack in enumerate(node.ins):
             is_data = stack in self._trace.from_x and stack not in self.choices.drawn
             axes = self._chosen_axes(node, place) - {self._batch_axis(stack)} if is_data else set()
@@ -216,6 +219,18 @@ class Drops:
             if axes and (parts := self._parts_behind(stack, *axes)):
                 return parts
         return []
+
+    def _joined_batches(self, lookup: Node) -> list[Value]:
+        """Those that it makes one batch from, as in `concatenate([h, y])[rows + size * keep]`."""
+        program = self._program
+        joined = program.made_by(source_of(program, lookup.ins[0], ops.CASTS), ops.CONCATENATE)
+        if joined is None or not self._chosen_axes(lookup, 0):
+            return []
+        is_alike = {program.shape(part) for part in joined.ins} == {program.shape(lookup.outs[0])}
+        is_along_batch = ops.joined_axis(joined.name, joined.params) in self._batch_axes(
+            joined.ins[0]
+        )
+        return list(joined.ins) if is_alike and is_along_batch else []
 
     def _parts_behind(self, value: Value, axis: int) -> list[Value]:
         """Those of the stack along that axis, before a norm, a slice or the like."""

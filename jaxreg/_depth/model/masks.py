@@ -74,8 +74,9 @@ def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
         return mask
     # A choice on the branch's result drops it, whatever is put in its place.
     last = between(trace, root(trace, found.branch), found.branch)
-    last = [*last, *_bypassing(trace, found)]
     if mask := next((n for n in last if n.name == ops.SELECT and drops.chooses_examples(n)), None):
+        return mask
+    if mask := _bypass(trace, found, drops):
         return mask
     # A mask that the shortcut has too, as on a condition that is dropped, drops no branch.
     held = {node.outs[0] for node in between(trace, found.origin, found.shortcut)}
@@ -84,12 +85,15 @@ def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
     return _masks_along(trace, nodes, starts, drops).get(found.branch)
 
 
-def _bypassing(trace: Trace, found: Sum) -> list[Node]:
-    """The select that ends the branch, if a case does no work, as in `where(keep, f(h), h)`."""
-    select = trace.program.made_by(root(trace, found.branch), ops.SELECT)
-    paths = (between(trace, found.origin, case) for case in (select.ins[1:] if select else ()))
-    is_bypassed = not all(any(map(trace.program.does_work, path)) for path in paths)
-    return [select] if select and is_bypassed else []
+def _bypass(trace: Trace, found: Sum, drops: Drops) -> Node | None:
+    """The choice that ends the branch, if a case does no work, as in `where(keep, f(h), h)`."""
+    node = trace.program.maker.get(root(trace, found.branch))
+    if node is None:
+        return None
+    is_chosen = node.name == ops.SELECT and drops.chooses_examples(node)
+    cases = node.ins[1:] if is_chosen else drops.picks_among(node)
+    paths = (between(trace, found.origin, case) for case in cases)
+    return None if all(any(map(trace.program.does_work, path)) for path in paths) else node
 
 
 def _masks_along(

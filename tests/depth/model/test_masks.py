@@ -298,6 +298,9 @@ MASKS = {
     ),
     "an early exit": lambda x: jnp.where(random.bernoulli(KEY), (x + f(x)) @ W.T, x @ W.T),
     "filled with its input": lambda x: x + 0.5 * jnp.where(keep()[:, None, None], f(x), x),
+    "from two joined batches": lambda x: jnp.vstack([x, x + f(x)])[jnp.arange(4) + 4 * keep()],
+    "from joined zeros": lambda x: x + jnp.vstack([0 * x, f(x)])[jnp.arange(4) + 4 * keep()],
+    "past the end": lambda x: x + jnp.take(f(x), jnp.arange(4) + 4 * keep(), 0, fill_value=0),
     "with a learned filling": lambda x: x + jnp.where(keep()[:, None, None], f(x), W[0]),
     "by noise at a scale from x": lambda x: (
         x + f(x) * ((h := x[:, :1, :1]) + jnp.exp(h) * random.normal(KEY, h.shape) > 0)
@@ -362,6 +365,7 @@ NOT_MASKS = {
     "evenly spread times": lambda x: x + f(x) * ((random.uniform(KEY) + DT) % 1)[:, None, None],
     "a drawn scale": lambda x: x + f(x) * (random.categorical(KEY, W) + 0.5)[:, None, None],
     "an expert by where": lambda x: x + jnp.where(keep()[:, None, None], f(x), f(x, -W)),
+    "shuffled rows": lambda x: x + jnp.take(f(x), random.permutation(KEY, 4), 0),
     "a random expert": lambda x: x + lax.cond(random.bernoulli(KEY), f, lambda h: f(h, -W), x),
     "of a modality": lambda x: x @ W + ((h := x @ W.T) + f(h)) * random.bernoulli(KEY),
     "before the block": lambda x: (h := drop_path(x)) + f(h),
