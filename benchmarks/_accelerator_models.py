@@ -34,6 +34,7 @@ class _Layer(nn.Module):
     heads: int
     is_causal: bool
     dtype: Any
+    cudnn: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, scale: Any) -> jax.Array:
@@ -43,11 +44,18 @@ class _Layer(nn.Module):
         width = x.shape[-1]
         qkv = nn.Dense(3 * width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x))
         q, k, v = (part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1))
-        mask = jnp.tri(x.shape[1], dtype=bool) if self.is_causal else None
-        mixed = nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape)
+        mixed = self._attention(q, k, v).reshape(x.shape)
         x += scaled(nn.Dense(width, dtype=self.dtype)(mixed))
         hidden = nn.gelu(nn.Dense(4 * width, dtype=self.dtype)(nn.LayerNorm(dtype=self.dtype)(x)))
         return x + scaled(nn.Dense(width, dtype=self.dtype)(hidden))
+
+    @nn.nowrap
+    def _attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        if self.cudnn:
+            options = {"is_causal": self.is_causal, "implementation": "cudnn"}
+            return jax.nn.dot_product_attention(q, k, v, **options)
+        mask = jnp.tri(q.shape[1], dtype=bool) if self.is_causal else None
+        return nn.dot_product_attention(q, k, v, mask=mask)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +71,7 @@ class Model:
     width: int = 768
     heads: int = 12
     dtype: Any = jnp.bfloat16
+    cudnn: bool = False  # Whether attention is one fused kernel.
 
     def small(self) -> "Model":
         """Of a size and a precision to time on a CPU."""
@@ -75,7 +84,7 @@ class Model:
 
     @property
     def _layer(self) -> _Layer:
-        return _Layer(self.heads, self.is_decoder, self.dtype)
+        return _Layer(self.heads, self.is_decoder, self.dtype, self.cudnn)
 
     def weights(self) -> Any:
         keys = iter(jax.random.split(jax.random.key(0), 5))

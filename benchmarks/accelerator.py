@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 import jaxreg
 from benchmarks import _h100, _timing
@@ -173,6 +173,9 @@ def _inputs(model: Model) -> Any:
 
 def _shardings(model: Model, devices: Sequence[jax.Device]) -> Any:
     """The examples are split between the devices, and so is the last axis of every matrix."""
+    state, data = jax.eval_shape(functools.partial(_inputs, model))
+    if len(devices) == 1:  # With no mesh, as a user of one device has.
+        return jax.tree.map(lambda _: SingleDeviceSharding(devices[0]), (state, data))
     mesh = Mesh(devices, "data")
 
     def place(path: Any, leaf: Any) -> NamedSharding:
@@ -180,7 +183,6 @@ def _shardings(model: Model, devices: Sequence[jax.Device]) -> Any:
         axes = [*[None] * (leaf.ndim - 1), "data"] if is_matrix else []
         return NamedSharding(mesh, PartitionSpec(*axes))
 
-    state, data = jax.eval_shape(functools.partial(_inputs, model))
     rows = NamedSharding(mesh, PartitionSpec("data"))
     return jax.tree.map_with_path(place, state), jax.tree.map(lambda _: rows, data)
 
@@ -371,6 +373,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, help="examples on a device; default 128 and 16")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--jobs", type=int, default=1, help="steps to compile side by side")
+    parser.add_argument("--cudnn", action="store_true", help="fused attention, on an NVIDIA GPU")
     parser.add_argument("--small", action="store_true", help="float32 models, to time on a CPU")
     parser.add_argument("--quick", action="store_true", help="tiny models, timed even on a CPU")
     parser.add_argument(
@@ -406,7 +409,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for key in options.models or MODELS:
         model = MODELS[key].tiny() if options.quick else MODELS[key]
         model = model.small() if options.small else model
-        model = dataclasses.replace(model, batch=options.batch or model.batch)
+        model = dataclasses.replace(model, batch=options.batch or model.batch, cudnn=options.cudnn)
         for case in options.cases:
             if case.endswith("fsdp") and (len(devices) == 1 or model.width % len(devices)):
                 _timing.console.print(f"FSDP needs several devices that divide {model.width}.")

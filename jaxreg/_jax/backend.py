@@ -57,8 +57,13 @@ def _checked(name: str, path: str) -> str:
     return path
 
 
-def define(primitive: core.Primitive, formula: Form, rewrite: Form | None = None) -> None:
-    """Lowers `primitive` as `formula`, or for a CPU as the first faster form that applies."""
+def define(
+    primitive: core.Primitive, formula: Form, rewrite: Form | None = None, cuda: Form | None = None
+) -> None:
+    """Lowers `primitive` as `formula`, or for a CPU as the first faster form that applies.
+
+    `cuda` is a form in other JAX operations that was timed on an NVIDIA GPU, and is faster there.
+    """
 
     def lower(
         forms: list[Form | None], ctx: mlir.LoweringRuleContext, *args: object, **params: Param
@@ -86,6 +91,8 @@ def define(primitive: core.Primitive, formula: Form, rewrite: Form | None = None
     checkify.error_checks[primitive] = functools.partial(_checkified, formula)
     mlir.register_lowering(primitive, functools.partial(lower, []))
     mlir.register_lowering(primitive, lower_for_cpu, platform="cpu")
+    if cuda:
+        mlir.register_lowering(primitive, functools.partial(lower, [cuda]), platform="cuda")
 
 
 def _checkified(formula: Form, *operands: Any, **params: Param) -> object:

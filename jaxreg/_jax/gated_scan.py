@@ -2,8 +2,8 @@
 
 Under `grad`, a `cond` inside a `scan` returns all that the backward pass needs, and the scan then
 stacks it. So a dropped step writes zeros (jax-ml/jax#8239), and every step copies what it saved.
-Here the conditional encloses the stacking too, which XLA:CPU then does in place. The derivative
-and the transpose of this scan are scans of the same kind.
+Here the conditional encloses the stacking too, which XLA then does in place on a CPU and a GPU. The
+derivative and the transpose of this scan are scans of the same kind.
 
 tests/jax_/test_gated_scan.py fails if XLA begins to copy the stacks through the conditional.
 """
@@ -110,7 +110,7 @@ def in_place(
     new_stacks: Callable[..., list[jax.Array]] = _zeros,
     put: Callable[..., jax.Array] = _put,
 ) -> list[Tree]:
-    """The form for a CPU, whose kernels can make the stacks and `put` a slice into one."""
+    """The faster form. A CPU's kernels can make the stacks, and `put` a slice into one."""
     consts, carry, xs = loop.parts(args)
     ys = new_stacks(gates, body.out_avals[len(carry) :])
 
@@ -219,7 +219,7 @@ def _is_inexact(value: ArrayLike) -> bool:
     return jnp.issubdtype(jnp.result_type(value), jnp.inexact)
 
 
-backend.define(gated_scan_p, _plain, in_place)
+backend.define(gated_scan_p, _plain, in_place, cuda=in_place)
 gated_scan_p.def_abstract_eval(_types)
 ad.primitive_jvps[gated_scan_p] = _jvp
 ad.primitive_transposes[gated_scan_p] = _transpose

@@ -97,12 +97,13 @@ KEEP_ZERO = {
     *(ADD, SUB, ADD_GRADIENTS, NEGATE, SELECT, STACK, CONCATENATE, REDUCE_SUM, "reduce_max"),
     *(PAD, CUMSUM, "fft", "real", "imag", "complex", "conj", "abs", "square", "sqrt", "tanh"),
 }
-# Real work, of a size that the equation does not show.
-UNCOUNTED = {
-    *(PALLAS, HIGH_LEVEL, "ffi_call", "call_exported", "pure_callback", "scaled_dot"),
-    *("scaled_matmul_wrapper", "dot_product_attention_fwd_wrapper", "cudnn_fusion"),
-    *("dot_product_attention_fp8_fwd_wrapper", "custom_partitioning"),
+# Fused attention and the like, written by hand for an accelerator.
+KERNELS = {
+    *(PALLAS, "ffi_call", "scaled_dot", "scaled_matmul_wrapper", "cudnn_fusion"),
+    *("dot_product_attention_fwd_wrapper", "dot_product_attention_fp8_fwd_wrapper"),
 }
+# Real work, of a size that the equation does not show.
+UNCOUNTED = KERNELS | {HIGH_LEVEL, "call_exported", "pure_callback", "custom_partitioning"}
 ELEMENTWISE = {
     *(ADD, SUB, MUL, DIV, SELECT, NEGATE, MAX, MIN, REMAINDER, OR, AND, NOT, SHIFT_RIGHT),
     *(STOP_GRADIENT, *CASTS, *COMPARISONS, *ROUNDINGS),
@@ -391,6 +392,13 @@ def device_axes(name: str, params: Params) -> set[str]:
     """The named axes across which it reaches to other devices."""
     axes = params.get("axes", params.get("axis_name")) if name in COLLECTIVES | _EXCHANGES else ()
     return {axis for axis in (axes if isinstance(axes, tuple) else [axes]) if isinstance(axis, str)}
+
+
+def declared_results(name: str, params: Params) -> Sequence[jax.core.ShapedArray]:
+    """The types that a kernel or a custom derivative gives, which its operands do not tell."""
+    if name in CUSTOM:
+        return params["call_jaxpr"].out_avals
+    return params.get("result_avals") or params.get("out_avals") or ()
 
 
 def fills_with_number(params: Params) -> bool:

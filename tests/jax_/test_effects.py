@@ -44,6 +44,9 @@ def with_scratch(x):
 
 
 def with_buffer_callback(x):
+    if jax.default_backend() != "cpu":
+        pytest.skip("NumPy reads only a CPU's buffers")
+
     def double(context, out, x):
         np.asarray(out)[...] = 2 * np.asarray(x)
 

@@ -119,7 +119,10 @@ class Runner:
                 "or use mode='batch'."
             )
         if options.remat == "auto" and any(node.place.checkpoints for node in unit.nodes):
-            options = dataclasses.replace(options, remat=False)  # The model's own policy decides.
+            # The model's own policy decides what is saved. But it recomputes a branch in one
+            # conditional and differentiates it in another, and what passes between is not fused.
+            is_recomputed = unit.checkpoints and not by_rows and _has_conditional(gate, options)
+            options = dataclasses.replace(options, remat="dots" if is_recomputed else False)
         is_unrolled = plan is self.division.plan
         sizes = self.sizes if is_unrolled else ()
         gate = _set_apart(gate) if is_unrolled and is_staging() else gate
@@ -201,6 +204,10 @@ def old_parts(program: Program, plan: Plan) -> list[Step]:
         for node, old in plan.leaves.pieces.undone.items()
         if node in made
     ]
+
+
+def _has_conditional(gate: Gate, options: GateOptions) -> bool:
+    return is_traced(gate.kept) and not gate.settled and options.execution != "mask"
 
 
 def _axes_of_gate(kept: Array | None, options: GateOptions) -> set[str]:

@@ -362,6 +362,23 @@ def test_a_checkpoint_keeps_its_policy(inside):
     assert saved(jax.checkpoint_policies.nothing_saveable) == 0
 
 
+@pytest.mark.parametrize("policy", ["nothing_saveable", "dots_saveable"])
+def test_a_checkpoint_hands_only_matmuls_from_one_conditional_to_the_next(policy):
+    def layer(x, w):
+        return x + jax.nn.gelu(x @ w) @ w.T
+
+    def loss(w, gates):
+        model = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, policy))
+        return gated(lambda x: model(x, w), X, mode="batch", rate=0.5, gates=gates).sum()
+
+    w, gates = normal(4, 7), np.ones(1, bool)
+    staged = jax.jit(jax.grad(loss)).lower(w, gates).as_text()
+    results = re.findall(r"\}\) : \(tensor<i32>\) -> (.*)", staged)
+    assert max(own.count("tensor<4x4x7xf32>") for own in results) == 1
+    want = jax.grad(lambda w: (2 * layer(X, w) - X).sum())(w)
+    assert_close(jax.jit(jax.grad(loss))(w, gates), want, 1e-4)
+
+
 def normed(x, w, state):
     """A branch with a running mean, its count, and a flag that any call sets."""
     h = x @ w * state["scale"] + state["is_new"]
