@@ -10,6 +10,8 @@ The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum coun
 it stands on one stream with another of that form.
 """
 
+from collections.abc import Container
+
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.paths import between, needed_alone, onwards, root
@@ -39,10 +41,10 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
 def _is_added_to_work(trace: Trace, graph: Graph, found: Sum) -> bool:
     """Whether the branch reads the origin only in sums with the results of work or a lookup."""
     program, additions = trace.program, _additions(trace, found.origin)
-    inside = {node: additions[node] for node in found.path if node in additions}
-    terms = {
-        node: own for node, own in inside.items() if not _reads(trace, graph, node, own, found)
-    }
+    terms: dict[Node, Value] = {}
+    for node in filter(additions.__contains__, found.path):
+        if not _reads(trace, graph, node, additions[node], found.origin, terms):
+            terms[node] = additions[node]
     scans = [node for node in found.path if _only_adds(trace, node, found.origin)]
     read = onwards(found.origin, [n for n in found.path if n not in terms and n not in scans])
     if not (terms or scans) or passes_gradient(program, found.origin, read, found.branch):
@@ -51,12 +53,14 @@ def _is_added_to_work(trace: Trace, graph: Graph, found: Sum) -> bool:
     return bool(scans) or any(v in trace.worked or program.made_by(v, ops.GATHER) for v in behind)
 
 
-def _reads(trace: Trace, graph: Graph, addition: Node, term: Value, found: Sum) -> bool:
-    """Whether the term is made from the origin, other than by shared work such as a stem's."""
-    path = between(trace, found.origin, term)
+def _reads(
+    trace: Trace, graph: Graph, addition: Node, term: Value, origin: Value, earlier: Container[Node]
+) -> bool:
+    """Whether the term is made from the origin, other than by shared work or an `earlier` sum."""
+    path = [node for node in between(trace, origin, term) if node not in earlier]
     alone = set(needed_alone(trace, graph, addition, addition.ins.index(term))) if path else ()
     own = [node for node in path if node in alone or not trace.program.does_work(node)]
-    return any(term in node.outs for node in onwards(found.origin, own))
+    return any(term in node.outs for node in onwards(origin, own))
 
 
 def _only_adds(trace: Trace, scan: Node, origin: Value) -> bool:

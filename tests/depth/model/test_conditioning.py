@@ -31,6 +31,14 @@ def test_a_conditioning_vector_that_each_layer_adds_is_not_taken_for_a_shortcut(
     assert_close(gated(lambda x: x[0] + f(x[0] + x[1]), (X, -X), gates=[False]), X)
 
 
+@pytest.mark.parametrize(
+    "layer", [lambda h, c: f(jax.nn.standardize(h) + c), lambda h, c: f(h + c) * f(h, -W)]
+)
+def test_a_condition_that_is_added_again_before_any_work_is_in_doubt(layer):
+    with pytest.raises(ValueError, match="residual on c, or two layers"):
+        gated(lambda x: layer(x[0] @ W + x[1], x[1]) + x[1], (X, -X))
+
+
 def test_a_condition_that_is_added_to_the_raw_input_is_in_doubt_too():
     def model(x):
         return functools.reduce(lambda h, w: f(h + x[1], w), OTHERS, x[0])
