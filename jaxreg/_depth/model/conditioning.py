@@ -3,20 +3,20 @@
 In `c + f(g(x) + c)`, `c` may be the stream of a residual. It may as well be a time or a class that
 each layer of a plain network adds, and a gate would then cut off `x`. The graph cannot tell, so the
 caller must choose. Two forms raise the doubt: the origin reaches the branch only by being added to
-other work, or it is added three times in a row with nothing but plain work in between. If the first
-of the three is no residual, layers may come after it.
+other work, or it is added three times in a row with plain work in between. Work in other layers'
+branches is not plain, unless it follows a first addition that is no residual.
 
 The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum counts as a residual if
 it stands on one stream with another of that form.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 
 from jaxreg._depth.model.gradients import passes_gradient
 from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.paths import between, needed_alone, onwards, root
 from jaxreg._depth.model.shortcuts import shares_stream
-from jaxreg._depth.model.sums import Sum, Sums, node_of
+from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
@@ -32,7 +32,7 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
             for found in own
             if found.is_only_added
             or (found in added and not shares_stream(trace, graph, found, added, layers))
-            or _is_one_of_three(trace, found, set(layers))
+            or _is_one_of_three(trace, found, layers)
         }
         doubtful.update(found for found in own if found.origin in origins)
     return doubtful
@@ -73,19 +73,25 @@ def _only_adds(trace: Trace, scan: Node, origin: Value) -> bool:
     return bool(inputs) and all(_additions(trace, v).keys() >= set(users[v]) for v in inputs)
 
 
-def _is_one_of_three(trace: Trace, found: Sum, layers: set[Node]) -> bool:
+def _is_one_of_three(trace: Trace, found: Sum, layers: Mapping[Node, Item]) -> bool:
     additions = _additions(trace, found.origin)
 
     def feeds(earlier: Node, later: Node) -> bool:
         way = between(trace, earlier.outs[0], additions[later])
-        is_plain = layers.isdisjoint(way) or (later is not found.node and earlier not in layers)
-        return is_plain and any(map(trace.program.does_work, way))
+        if later is found.node or earlier in layers:
+            theirs = {own for node in way if node in layers for own in _nodes_of(layers[node])}
+            way = [node for node in way if node not in theirs]
+        return any(map(trace.program.does_work, way))
 
     if len(additions) < 3 or found.node not in additions:
         return False
     before = [node for node in additions if feeds(node, found.node)]
     has_after = any(feeds(found.node, node) for node in additions)
     return any(has_after or any(feeds(first, node) for first in additions) for node in before)
+
+
+def _nodes_of(layer: Item) -> Sequence[Node]:
+    return layer.path if isinstance(layer, Sum) else [layer]
 
 
 def _additions(trace: Trace, origin: Value) -> dict[Node, Value]:

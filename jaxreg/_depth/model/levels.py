@@ -6,9 +6,9 @@ from elsewhere counts too, if the branch has no way from its origin but through 
 Of the two levels, the one with most of the work is gated: a block and not the adapter in it, a
 U-Net's blocks and not its long skip. The outer branch's work counts even where it is shared. If the
 inner level wins with doubtful sums alone, it may be a solver or a conditioned network inside a
-block. Then both stay, and the caller must choose. The feedthrough `D * u` of a state space model is
-no layer, so its work counts for the outer level. It is told by standing alone on its stream, with a
-shortcut that an array scales.
+block. Then both stay, and the caller must choose. So they do if only the outer level is doubtful,
+and wins. The feedthrough `D * u` of a state space model is no layer, so its work counts for the
+outer level. It is told by standing alone on its stream, with a shortcut that an array scales.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.
@@ -50,7 +50,11 @@ def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
     def sums_of(items: Sequence[Item]) -> list[Sum]:
         return [found for item in items for found in result.within(item)]
 
-    def pass_over(graph: Graph, losers: Sequence[Item], reason: str) -> None:
+    def is_doubtful(item: Item) -> bool:
+        return all(found in doubtful for found in result.within(item))
+
+    def pass_over(graph: Graph, outer: Sum, losers: Sequence[Item], reason: str) -> None:
+        losers = [item for item in losers if outer not in doubtful or is_doubtful(item)]
         chosen[graph] = [item for item in chosen[graph] if item not in losers]
         passed_over.extend((found.line, reason) for found in sums_of(losers))
 
@@ -72,16 +76,16 @@ def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
             own_work = work([outer]) - work(needed) + _shared_work(trace, outer, items)
             fed = _feedthroughs(trace, inner, layers)
             if len(fed) == len(inner) or own_work + work(fed) > work(inner) - work(fed):
-                pass_over(graph, fed, _FEEDTHROUGH)
-                pass_over(graph, [item for item in inner if item not in fed], _INNER)
+                pass_over(graph, outer, fed, _FEEDTHROUGH)
+                pass_over(graph, outer, [item for item in inner if item not in fed], _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
-                pass_over(graph, aside if own_work > work(aside) else [], _INNER)
+                pass_over(graph, outer, aside if own_work > work(aside) else [], _INNER)
                 made = [
                     item for item in chosen[graph] if (begun - {outer.origin}) & origins_of(item)
                 ]
                 shared = _ending_in(trace, sums, graph, outer, made, chosen[graph])
-                pass_over(graph, shared if own_work > work(shared) else [], _SHARED)
-            elif outer in doubtful or not all(found in doubtful for found in sums_of(inner)):
+                pass_over(graph, outer, shared if own_work > work(shared) else [], _SHARED)
+            elif outer in doubtful or not all(map(is_doubtful, inner)):
                 passed_over.append((outer.line, _OUTER))
                 continue
             chosen[graph].append(outer)

@@ -39,6 +39,22 @@ def test_a_condition_that_is_added_again_before_any_work_is_in_doubt(layer):
         gated(lambda x: layer(x[0] @ W + x[1], x[1]) + x[1], (X, -X))
 
 
+@pytest.mark.parametrize("depth", [3, 8])
+def test_a_start_that_is_added_between_residual_layers_is_in_doubt(depth):
+    def gcnii(x, g=None):
+        h = start = x[0] @ W
+        for i in range(depth):
+            h = 0.9 * (x[1] @ h) + 0.1 * start
+            h = jnp.tanh(h + on(g, i, f(h, W + i)))
+        return h
+
+    with pytest.raises(ValueError, match="residual on c, or two layers"):
+        gated(gcnii, (X, -X))
+    layer, gates = find_residuals(gcnii, (X, -X))[-1].source, np.arange(depth) % 2 == 0
+    got = gated(gcnii, (X, -X), gates=gates, where=lambda found: found.source == layer)
+    assert_close(got, gcnii((X, -X), factors(gates)))
+
+
 def test_a_condition_that_is_added_to_the_raw_input_is_in_doubt_too():
     def model(x):
         return functools.reduce(lambda h, w: f(h + x[1], w), OTHERS, x[0])
