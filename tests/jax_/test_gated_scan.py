@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,3 +80,11 @@ def test_what_is_saved_is_stacked_once_and_in_place():
     compiled = jax.jit(gradient).lower(x, w, np.ones(32, bool)).compile()
     # Only each step's product is needed: neither its input nor its weights.
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 32 * x.nbytes
+
+
+@pytest.mark.parametrize(("platform", "is_inside"), [("cuda", True), ("tpu", False)])
+def test_a_gpu_stacks_inside_the_conditional(platform, is_inside):
+    scan = jax.jit(lambda gates, x: gated_scan(gates, lambda c, x: (c + x, c * x), x[0], x))
+    text = scan.trace(GATES, normal(4, 7)).lower(lowering_platforms=(platform,)).as_text()
+    (results,) = re.findall(r"\}\) : \(tensor<i32>\) -> (.*)", text)
+    assert ("tensor<4x7xf32>" in results) == is_inside

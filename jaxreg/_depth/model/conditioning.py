@@ -3,8 +3,9 @@
 In `c + f(g(x) + c)`, `c` may be the stream of a residual. It may as well be a time or a class that
 each layer of a plain network adds, and a gate would then cut off `x`. The graph cannot tell, so the
 caller must choose. Two forms raise the doubt: the origin reaches the branch only by being added to
-other work, or it is added three times in a row with plain work in between. Work in other layers'
-branches is not plain, unless it follows a first addition that is no residual.
+other work, or it is added three times in a row with nothing but plain work in between. If the first
+of the three is no residual, layers may come after it. Otherwise, layers beside the plain work clear
+only the first: the others may be long skips as in RCAN, or add the first features as in GCNII.
 
 The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum counts as a residual if
 it stands on one stream with another of that form.
@@ -34,7 +35,11 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
             or (found in added and not shares_stream(trace, graph, found, added, layers))
             or _is_one_of_three(trace, found, layers)
         }
-        doubtful.update(found for found in own if found.origin in origins)
+        doubtful.update(
+            found
+            for found in own
+            if found.origin in origins or _is_one_of_three(trace, found, layers, past_layers=True)
+        )
     return doubtful
 
 
@@ -73,14 +78,18 @@ def _only_adds(trace: Trace, scan: Node, origin: Value) -> bool:
     return bool(inputs) and all(_additions(trace, v).keys() >= set(users[v]) for v in inputs)
 
 
-def _is_one_of_three(trace: Trace, found: Sum, layers: Mapping[Node, Item]) -> bool:
+def _is_one_of_three(
+    trace: Trace, found: Sum, layers: Mapping[Node, Item], *, past_layers: bool = False
+) -> bool:
+    """Whether it is a later one of three additions. Plain work may lead `past_layers` too."""
     additions = _additions(trace, found.origin)
 
     def feeds(earlier: Node, later: Node) -> bool:
         way = between(trace, earlier.outs[0], additions[later])
-        if later is found.node or earlier in layers:
-            theirs = {own for node in way if node in layers for own in _nodes_of(layers[node])}
-            way = [node for node in way if node not in theirs]
+        passed = [layers[node] for node in way if node in layers]
+        if passed and (later is found.node or earlier in layers):
+            theirs = {node for layer in passed for node in _nodes_of(layer)}
+            way = [node for node in way if past_layers and node not in theirs]
         return any(map(trace.program.does_work, way))
 
     if len(additions) < 3 or found.node not in additions:

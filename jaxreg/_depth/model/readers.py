@@ -16,7 +16,7 @@ from jaxreg._jax import jaxpr as ops
 
 Step = Callable[[Value], Iterable[Value]]
 _SCORES = "it is a bias on attention scores or weights"
-_BLEND = "it is the difference in a blend n + z * (h - n), as of a GRU or of an estimator"
+_BLEND = "it is part of a blend n + z * (h - n), as of a GRU or of an estimator"
 _HUGE = 1e3  # Masks use -1e4 or less, and the scale of a shortcut is near 1.
 _CANCELLED = "one of its terms is subtracted again, as in a straight-through estimator"
 
@@ -28,7 +28,7 @@ def other_use(
     added = root(trace, branch)
     if any(_is_cancelled(trace, total, term) for term in (origin, added)) or _is_zero(trace, added):
         return _CANCELLED
-    if _is_blend(trace, total, origin, added):
+    if _is_blend(trace, total, origin, added) or _undoes_work(trace, origin, added):
         return _BLEND
     is_bias = _is_mask(trace, origin, shortcut, branch) or _is_attention(trace, total, branch)
     return _SCORES if is_bias else None
@@ -63,6 +63,16 @@ def _is_blend(trace: Trace, total: Value, origin: Value, branch: Value) -> bool:
     return any(goes_back(value, node) for value in values for node in program.users[value])
 
 
+def _undoes_work(trace: Trace, origin: Value, branch: Value) -> bool:
+    """Whether it is the outer sum of that blend, which has work on `n` if `z` reads it."""
+    program = trace.program
+    product = program.made_by(branch, ops.MUL)
+    factors = (program.made_by(root(trace, v), ops.SUB) for v in (product.ins if product else ()))
+    pairs = ({root(trace, v) for v in node.ins} for node in factors if node)
+    others = (other for pair in pairs if origin in pair for other in pair - {origin})
+    return any(any(map(program.does_work, between(trace, other, origin))) for other in others)
+
+
 def _is_zero(trace: Trace, value: Value) -> bool:
     """Whether it is `s - stop_gradient(s)`, which only carries a gradient."""
     node = trace.program.made_by(value, ops.SUB)
@@ -85,7 +95,8 @@ def _is_cancelled(trace: Trace, total: Value, term: Value) -> bool:
     readers = (user for value in walk([term], holders) for user in program.users[value])
     stops = walk((user.outs[0] for user in readers if user.name == ops.STOP_GRADIENT), holders)
     users = ((stop, user) for stop in stops for user in program.users[stop])
-    less = [user.outs[0] for stop, user in users if user.name == ops.SUB and user.ins[1] == stop]
+    negations = (ops.SUB, ops.NEGATE)
+    less = [user.outs[0] for stop, user in users if user.name in negations and user.ins[-1] == stop]
     return bool(less) and not walk(less, added_to).isdisjoint(walk([total], added_to))
 
 
@@ -105,6 +116,9 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
         if is_weighed(value):
             return ()
         around = {out for user in program.users[value] if user.bodies for out in user.outs}
+        # The softmax may divide by its total only after it has weighed the values.
+        late = (u for u in program.users[value] if u.name == ops.DIV and u.ins[0] != value)
+        around.update(u.outs[0] for u in late if root(trace, u.ins[0]) in trace.worked)
         return trace.main.intersection(program.sinks[value]) - around
 
     def earlier(value: Value) -> Iterable[Value]:

@@ -39,12 +39,12 @@ def test_a_condition_that_is_added_again_before_any_work_is_in_doubt(layer):
         gated(lambda x: layer(x[0] @ W + x[1], x[1]) + x[1], (X, -X))
 
 
-@pytest.mark.parametrize("depth", [3, 8])
+@pytest.mark.parametrize("depth", [8, 12])
 def test_a_start_that_is_added_between_residual_layers_is_in_doubt(depth):
     def gcnii(x, g=None):
         h = start = x[0] @ W
         for i in range(depth):
-            h = 0.9 * (x[1] @ h) + 0.1 * start
+            h = 0.9 * (x[1] @ (x[1] @ h)) + 0.1 * start
             h = jnp.tanh(h + on(g, i, f(h, W + i)))
         return h
 
@@ -53,6 +53,17 @@ def test_a_start_that_is_added_between_residual_layers_is_in_doubt(depth):
     layer, gates = find_residuals(gcnii, (X, -X))[-1].source, np.arange(depth) % 2 == 0
     got = gated(gcnii, (X, -X), gates=gates, where=lambda found: found.source == layer)
     assert_close(got, gcnii((X, -X), factors(gates)))
+
+
+def test_two_long_skips_from_one_stem_put_no_block_in_doubt():
+    def rcan(x):
+        h = start = x @ W
+        for w in OTHERS:
+            h = h + f(f(h, w), -w)
+        return (h @ W.T + start) @ -W + start
+
+    found = find_residuals(rcan, X)
+    assert len(found) == 3 and "In doubt" not in str(found)
 
 
 def test_a_condition_that_is_added_to_the_raw_input_is_in_doubt_too():

@@ -411,6 +411,7 @@ def test_a_stream_that_only_an_attention_pooling_reads_keeps_its_gate():
         lambda q, z, stopped: q + z - stopped,
         lambda q, z, stopped: q - stopped + z,
         lambda q, z, stopped: z + (q - stopped),
+        lambda q, z, stopped: -stopped + z + q,
     ],
 )
 def test_an_estimator_with_a_soft_code_has_no_gate_in_any_order(estimator):
@@ -458,11 +459,12 @@ def test_a_branch_that_only_carries_a_gradient_has_no_gate(is_bracketed):
         (lambda h: h.at[:, :2].multiply(1 + f(h)[:, :2]), "written as h * (1 + f(h))"),
         (lambda h: 0.9 * (both := jnp.stack([h, f(h)]))[0] + both[1], "stacked"),
         (lambda h: sum(jnp.stack([h, f(h)])), "stacked"),
-        (lambda h: (n := f(h)) + f(h, W.T) * (h - n), "difference in a blend"),
-        (lambda h: (n := f(h)) + (h - n) / (2 + f(h, W.T)) * DT, "difference in a blend"),
-        (lambda h: (n := f(h)) + lax.stop_gradient(h - n), "difference in a blend"),
-        (lambda h: h - lax.stop_gradient(h - f(h)), "difference in a blend"),
-        (lambda h: (n := f(h)) + f(h, W.T) * (-n + h), "difference in a blend"),
+        (lambda h: (n := f(h)) + f(h, W.T) * (h - n), "part of a blend"),
+        (lambda h: (n := f(h)) + (h - n) / (2 + f(h, W.T)) * DT, "part of a blend"),
+        (lambda h: (n := f(h)) + lax.stop_gradient(h - n), "part of a blend"),
+        (lambda h: h - lax.stop_gradient(h - f(h)), "part of a blend"),
+        (lambda h: (n := f(h)) + f(h, W.T) * (-n + h), "part of a blend"),
+        (lambda h: (n := f(h)) + f(h * n, W.T) * (h - n), "part of a blend"),
         (lambda h: h + h.mT, "mixes entries in another way"),
     ],
 )
@@ -517,6 +519,17 @@ def test_a_sum_with_a_shared_scale_is_listed_on_the_stream_and_not_inside_a_bran
 
     table = find_residuals(model, X)
     assert len(table) == 3 and re.findall(r"- (\d) at .*others read too", str(table)) == ["2"]
+
+
+def test_a_bias_has_no_gate_though_the_softmax_divides_after_the_values():
+    def model(x):
+        bias = x @ W
+        queries = f(bias @ x)
+        weights = jnp.exp(queries @ queries.mT + bias)
+        return f(weights @ x / weights.sum(-1, keepdims=True))
+
+    table = find_residuals(model, X)
+    assert not table and "a bias on attention scores" in str(table)
 
 
 def test_a_bias_on_the_scores_of_a_graphs_edges_has_no_gate():
