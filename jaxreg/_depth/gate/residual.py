@@ -122,8 +122,9 @@ def residual(
       aux_axes: The batch axis of `aux`, or of each of its parts, or None. Under row gates, these
         come back at full size with zeros in dropped rows.
       axis_name: The mesh axis that splits the batch, under `shard_map` or an Auto mesh.
-      remat: What the backward pass keeps: everything (False), only the inputs (True), matmul and
-        convolution outputs (`"dots"`), or by a `jax.checkpoint` policy. `"auto"` suits the mode.
+      remat: What the backward pass keeps: everything (False), only the inputs (True), the
+        outputs of matmuls, convolutions and kernels (`"dots"`), or by a `jax.checkpoint` policy.
+        `"auto"` suits the mode.
       gate: Booleans to apply as in training, in place of the draw: one, or one for each row.
       kwargs: Keyword arguments for the branch.
 
