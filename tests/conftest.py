@@ -10,8 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 # The older emitters take half the time, where XLA still has them.
 FLAGS += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-# On a GPU, tuning is slow too. And before JAX 0.12.1, XLA's Triton matmuls fail on some tiny norms.
-FLAGS += " --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+FLAGS += " --xla_gpu_autotune_level=0"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.

@@ -277,3 +277,18 @@ def test_a_value_less_itself_is_no_shortcut():
 def test_a_step_towards_a_branch_is_gated_and_not_the_difference_inside_it():
     model = lambda x, g=None: x - on(g, 0, 0.1 * (x - f(x)))  # noqa: E731
     assert_close(gated(model, X, gates=HALF[None], mode="row"), model(X, factors(HALF[None])))
+
+
+@pytest.mark.parametrize("stem", [1, 4])
+def test_blocks_keep_their_gates_from_a_long_skip_though_each_returns_a_penalty(stem):
+    def model(x):
+        h, penalty = x, 0.0
+        for i in range(stem):
+            h = f(h, W + i)
+        for w in OTHERS:
+            h = h + (y := f(f(h, w), -w))
+            penalty += (y * y).mean()
+        return x + h @ W.T, penalty
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and "a long skip" in str(table)

@@ -168,7 +168,9 @@ class Trial:
             return y, (new, gates)
 
         args = self.params, self.x, self.state, jax.random.key(self.seed), given
-        return jax.jit(functools.partial(with_gradients, run))(*args)
+        # Before JAX 0.12.1, XLA's Triton matmuls fail to compile with some of these tiny norms.
+        flags = {"xla_gpu_enable_triton_gemm": False}
+        return jax.jit(functools.partial(with_gradients, run), compiler_options=flags)(*args)
 
     def _by_hand(self, call, rates, gates):
         """The twin takes a rate for every sum, and a gate for every sum and row."""
