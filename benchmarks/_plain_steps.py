@@ -37,7 +37,7 @@ def gated(**gating: Any) -> Forward:
     )
 
 
-def train_step(model: Model, forward: Forward) -> Any:
+def train_step(model: Model, forward: Forward, flags: dict[str, Any] | None = None) -> Any:
     """`step(state, (images, labels), gates) -> (state, loss)`, which donates the state."""
 
     def loss(params: Any, stats: Any, key: jax.Array, batch: Any, gates: Any) -> Any:
@@ -56,7 +56,7 @@ def train_step(model: Model, forward: Forward) -> Any:
         params = optax.apply_updates(state["params"], updates)
         return {"params": params, "stats": stats, "momentum": momentum, "key": key}, value
 
-    return jax.jit(step, donate_argnums=0)
+    return jax.jit(step, donate_argnums=0, compiler_options=flags)
 
 
 def shapes(model: Model, batch_size: int) -> tuple[dict[str, Any], Any]:

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 import jaxreg
 from benchmarks import _h100, _timing
@@ -175,7 +175,7 @@ def _shardings(model: Model, devices: Sequence[jax.Device]) -> Any:
     """The examples are split between the devices, and so is the last axis of every matrix."""
     state, data = jax.eval_shape(functools.partial(_inputs, model))
     if len(devices) == 1:  # With no mesh, as a user of one device has.
-        return jax.tree.map(lambda _: SingleDeviceSharding(devices[0]), (state, data))
+        return jax.tree.map(lambda _: make_single_device_sharding(devices[0]), (state, data))
     mesh = Mesh(devices, "data")
 
     def place(path: Any, leaf: Any) -> NamedSharding:

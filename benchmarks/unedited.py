@@ -26,11 +26,44 @@ from benchmarks._timing import Contender
 OURS, UNGATED, MASKED, TORCH = "gate_residuals", "Flax, no gates", "Flax, masked", "PyTorch"
 SAME_KERNELS = "gate_residuals, masked"  # Against it, a ratio is what skipping alone saves.
 _DRAWS = 15  # Odd, since every other step is not timed.
+_HUANG = {"mode": "batch", "rate": 0.5, "schedule": "huang"}
+# A conditional stays on the GPU only if a CUDA graph can hold all of its arms.
+_GRAPHS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,CONVOLUTION"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+}
 Score = tuple[float, float]  # The first step's loss, and the norm of its gradient.
 
 
 def resnet(options: argparse.Namespace) -> dict[str, Any]:
     """Batch gates. All contenders are given the same draws, so their work varies together."""
+    model, batch_size, rates, draws = _resnet(options)
+    title = f"ResNet-{6 * model.blocks + 2} of width {model.width}, batch gates, huang to 0.5"
+    return _race(title, model, batch_size, rates, draws, _HUANG, options)
+
+
+def graphs(options: argparse.Namespace) -> dict[str, Any]:
+    """That ResNet, with no wait between steps. A wait hides part of a GPU's stall at a gate."""
+    if jax.default_backend() != "gpu" and not options.quick:
+        _timing.console.print("CUDA graphs need a GPU, and are left out.")
+        return {}
+    model, batch_size, rates, draws = _resnet(options)
+    state, batch = _plain_steps.arrays(model, batch_size)
+    forwards = {MASKED: _plain_steps.masked(rates), OURS: _plain_steps.gated(**_HUANG)}
+    contenders, scores = {}, {}
+    for name, forward in forwards.items():
+        for label, flags in {name: None, f"{name}, graphs": _GRAPHS}.items():
+            step = _plain_steps.train_step(model, forward, flags)
+            one, scores[label] = _contender(step, state, batch, draws)
+            contenders[label] = Contender(lambda one=one: [one.run() for _ in draws])
+    _timing.check_agreement(scores, 0.15)
+    return _timing.measure(f"{len(draws)} steps in a row", contenders, MASKED, options.rounds)
+
+
+def _resnet(options: argparse.Namespace) -> tuple[ResNet, int, np.ndarray, list[np.ndarray]]:
+    """The model, its batch size, its rates and the draws of its gates."""
     model, batch_size = ResNet(blocks=9, width=16), 32
     if not _is_cpu():
         model, batch_size = ResNet(blocks=4, width=128, dtype=jnp.bfloat16), 256
@@ -38,9 +71,7 @@ def resnet(options: argparse.Namespace) -> dict[str, Any]:
         model, batch_size = model.clone(blocks=2, width=8, size=16), 4
     rates = np.array(jaxreg.drop_rates(3 * model.blocks - 2, 0.5, schedule="huang"))
     draws = list(np.random.default_rng(0).random((_DRAWS, len(rates))) >= rates)
-    gating = {"mode": "batch", "rate": 0.5, "schedule": "huang"}
-    title = f"ResNet-{6 * model.blocks + 2} of width {model.width}, batch gates, huang to 0.5"
-    return _race(title, model, batch_size, rates, draws, gating, options)
+    return model, batch_size, rates, draws
 
 
 def transformer(options: argparse.Namespace) -> dict[str, Any]:
@@ -170,4 +201,4 @@ def _fastest_blas(dtype: Any, with_torch: bool, options: argparse.Namespace) -> 
 
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too.
-    _timing.main("unedited", {"resnet": resnet, "transformer": transformer})
+    _timing.main("unedited", {"resnet": resnet, "graphs": graphs, "transformer": transformer})

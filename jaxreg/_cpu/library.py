@@ -47,7 +47,7 @@ def cpu_path() -> str:
     Returns:
       `"avx512"`, `"avx2"` or `"baseline"` for the native kernels on that instruction set.
       `"xla"` for the JAX formulas with rewrites that suit XLA's CPU compiler, which is what an
-      install with no C++ compiler runs. `"off"` for the plain formulas, as on a GPU or TPU. There
+      install with no C++ compiler runs. `"off"` for the plain formulas, as on a TPU. There
       norms and dropout trace to JAX's own primitives, which a converter to ONNX can read.
 
     Example:
