@@ -21,7 +21,7 @@ its stream starts and ends on the way to the branch's result, and it has less of
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value, walk
-from jaxreg._depth.model.paths import between, root, source_of
+from jaxreg._depth.model.paths import between, needed_alone, root, source_of
 from jaxreg._depth.model.reasons import ACROSS
 from jaxreg._depth.model.shortcuts import origins_of, shares_stream, stream_of
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
@@ -77,14 +77,15 @@ def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
                 continue
             if not has_own_way:
                 inner = [item for item in needed if item in inner or node_of(item) in outer.path]
-            own_work = work([outer], items) - work(needed) - _shared_within(trace, outer, needed)
+            kept_in, given_out = _shared_within(trace, graph, outer, needed)
+            own_work = work([outer], items) - work(needed) - given_out
             fed = _feedthroughs(trace, inner, layers)
             rivals = [item for item in inner if item not in fed]
             made = [item for item in chosen[graph] if (begun - {outer.origin}) & origins_of(item)]
             # Blocks on the same stream are rivals too, though the model returns a value of each.
             stream = stream_of(trace, [v for item in rivals for v in origins_of(item)], layers)
             earlier = [own for own in made if stream.intersection(node_of(own).outs)]
-            if not rivals or own_work + work(fed) > work({*rivals, *earlier}, items):
+            if not rivals or own_work + work(fed) > work({*rivals, *earlier}, items) - kept_in:
                 pass_over(graph, outer, fed, _FEEDTHROUGH)
                 pass_over(graph, outer, rivals, _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
@@ -107,11 +108,18 @@ def _shared_work(trace: Trace, outer: Sum, items: Sequence[Item]) -> float:
     return trace.program.flops(shared)
 
 
-def _shared_within(trace: Trace, outer: Sum, needed: Sequence[Item]) -> float:
-    """The work that those sums share, if `outer.alone` counts it as though nothing were shared."""
+def _shared_within(
+    trace: Trace, graph: Graph, outer: Sum, needed: Sequence[Item]
+) -> tuple[float, float]:
+    """The work that those sums share with the rest of the branch alone, and with others too.
+
+    The first is the outer level's own. `outer.alone` may hold the second as if it were too.
+    """
     sums = [item for item in needed if isinstance(item, Sum)]
     on_paths = outer.alone.intersection(node for found in sums for node in found.path)
-    return trace.program.flops(on_paths.difference(*(found.alone for found in sums)))
+    shared = on_paths.difference(*(found.alone for found in sums))
+    private = set(needed_alone(trace, graph, outer.node, outer.position)) if shared else set()
+    return trace.program.flops(shared & private), trace.program.flops(shared - private)
 
 
 def _feedthroughs(trace: Trace, inner: Sequence[Item], layers: Mapping[Node, Item]) -> list[Item]:

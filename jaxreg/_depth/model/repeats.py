@@ -34,7 +34,11 @@ def repeated_sums(trace: Trace, sums: Sums) -> set[Sum]:
         repeated += _applied_again(trace, graph, {i: unshared[i] or weights[i] for i in items})
         repeated += _first_and_last_steps(trace, weights, set(repeated))
         weightless = [item for item in items if isinstance(item, Sum) and not unshared[item]]
-        repeated += _repeated_without_weights(trace, weightless)
+        repeated += _repeated_without_weights(trace, itertools.pairwise(weightless))
+        # What each step projects from the start lies on the path of the first step alone.
+        pairs = itertools.pairwise(item for item in items if isinstance(item, Sum))
+        firsts = (pair for pair in pairs if unshared[pair[0]] and not unshared[pair[1]])
+        repeated += _repeated_without_weights(trace, firsts)
         for scan in items:
             if isinstance(scan, Node) and scan.scan.length > 1:
                 repeated += _repeated_by(trace, sums, scan)
@@ -99,8 +103,8 @@ def _first_and_last_steps(
                 yield found
 
 
-def _repeated_without_weights(trace: Trace, sums: Iterable[Sum]) -> Iterable[Sum]:
-    for earlier, later in itertools.pairwise(sums):
+def _repeated_without_weights(trace: Trace, pairs: Iterable[tuple[Sum, Sum]]) -> Iterable[Sum]:
+    for earlier, later in pairs:
         way = between(trace, earlier.total, later.total)
         if way and not weights_of(trace, way) and not _have_own_heads(trace, earlier, later):
             has_weights = weights_of(trace, _nodes(earlier))

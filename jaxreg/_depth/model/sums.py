@@ -168,7 +168,9 @@ class _Search:
 
     def listed(self) -> list[tuple[Node, str]]:
         """A sum is met before its carries, which may give it a gate or a better reason."""
-        settled = {node for node, reason in self.passed_over if reason != FROM_OUTSIDE}
+        settled = {
+            node for node, reason in self.passed_over if reason not in (FROM_OUTSIDE, NO_WORK)
+        }
         settled.update(self._gated_earlier)
         return [own for own in self.passed_over if own[1] != FROM_OUTSIDE or own[0] not in settled]
 

@@ -242,3 +242,11 @@ def test_a_branch_that_one_conditional_hands_to_the_next_is_listed():
         return h * branch
 
     assert "- 3 at" in str(find_residuals(model, X))
+
+
+def test_a_branch_that_is_never_added_is_listed_though_its_carry_starts_from_x():
+    def layer(carry, w):
+        return (h := carry[0] + carry[1], f(h, w)), None
+
+    table = find_residuals(lambda x: lax.scan(layer, (h := x + f(x), 0 * h), OTHERS)[0], X)
+    assert len(table) == 1 and "before the step or the call" in str(table)

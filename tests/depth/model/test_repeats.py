@@ -459,3 +459,14 @@ def test_layers_whose_own_weights_go_through_a_solve_are_not_time():
         return over_time(lambda h, x, w: h + f(h + x, w), weights)(x)
 
     assert [found.repeats for found in find_residuals(model, X)] == [False] * 4
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_the_first_step_repeats_though_each_projects_the_start_anew(steps):
+    def model(x):
+        h = start = x + f(x)
+        for _ in range(steps):
+            h = h + jax.nn.softmax(h @ (start @ OTHERS[0]).mT) @ (start @ OTHERS[1])
+        return h
+
+    assert [found.repeats for found in find_residuals(model, X)] == [False, *[True] * steps]
