@@ -84,9 +84,9 @@ _REDUCTIONS = {f"reduce_{how}" for how in ("max", "min", "sum", "prod", "and", "
 # Many entries of an operand go into one of the result.
 TOTALS = _REDUCTIONS | (SCATTERS - {"scatter"}) | {REDUCE, MATMUL, *FINDS_PLACE}
 DEVICE_TOTALS = {"psum", "psum_invariant", "pmax", "pmin"}
+TOTALS |= DEVICE_TOTALS  # Under vmap, these reduce an axis.
 # Each adds up entries of its operand, given the right function, window or axis of a `vmap`.
 MAY_TOTAL = {REDUCE, "reduce_window", "reduce_window_sum", "psum", "psum_invariant"}
-TOTALS |= DEVICE_TOTALS  # Under vmap, these reduce an axis.
 # These combine the same entry of several devices, which may hold other examples there.
 COLLECTIVES = DEVICE_TOTALS | {"all_gather", "all_gather_invariant"}
 # These give a device entries from other places of other devices.

@@ -38,8 +38,8 @@ def _real_work(primitive: Any, *avals: Any, **params: Any) -> bool:
     if primitive.name in ops.CUSTOM:  # A forward rule often calls its own function.
         bodies = core.jaxprs_in_params(params)
         names = {ops.name_of(eqn) for body in bodies for eqn in equations(body)}
+    if _WORK.isdisjoint(names):
+        return False
     # JAX rounds each saved value with reduce_precision, which has no complex form.
     types = (*avals, *ops.declared_results(primitive.name, params))
-    return not _WORK.isdisjoint(names) and not any(
-        jnp.issubdtype(own.dtype, jnp.complexfloating) for own in types
-    )
+    return not any(jnp.issubdtype(own.dtype, jnp.complexfloating) for own in types)
