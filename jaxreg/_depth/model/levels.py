@@ -4,7 +4,7 @@ A branch encloses a sum that it alone needs, on a stream that starts inside the 
 from elsewhere counts too, if the branch has no way from its origin but through such streams.
 
 Of the two levels, the one with most of the work is gated: a block and not the adapter in it, a
-U-Net's blocks and not its long skip. Either level's work counts even where it is shared. If the
+U-Net's blocks and not its long skip. `shares` says whose each node of work is. If the
 inner level wins with doubtful sums alone, it may be a solver or a conditioned network inside a
 block. Then both stay, and the caller must choose. So they do if only the outer level is doubtful,
 and wins. The feedthrough `D * u` of a state space model is no layer, so its work counts for the
@@ -21,8 +21,9 @@ its stream starts and ends on the way to the branch's result, and it has less of
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node, Value, walk
-from jaxreg._depth.model.paths import between, needed_alone, root, source_of
+from jaxreg._depth.model.paths import between, root, source_of
 from jaxreg._depth.model.reasons import ACROSS
+from jaxreg._depth.model.shares import Shares
 from jaxreg._depth.model.shortcuts import origins_of, shares_stream, stream_of
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
@@ -38,18 +39,7 @@ def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
     """`sums`, without the levels that lose."""
     chosen: dict[Graph, list[Item]] = {}
     result, passed_over = Sums(chosen, ()), list(sums.passed_over)
-
-    def work(items: Iterable[Item], beside: Sequence[Item] = ()) -> float:
-        """What they alone need. Given the items `beside` them, also the work that they share."""
-        total = 0.0
-        for item in items:
-            if isinstance(item, Sum):
-                total += trace.program.flops(item.alone)
-                total += _shared_work(trace, item, beside) if beside else 0
-            else:
-                (body,) = item.bodies
-                total += item.scan.length * work(chosen[body], beside and sums.items[body])
-        return total
+    shares = Shares(trace, chosen)
 
     def sums_of(items: Sequence[Item]) -> list[Sum]:
         return [found for item in items for found in result.within(item)]
@@ -77,49 +67,26 @@ def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
                 continue
             if not has_own_way:
                 inner = [item for item in needed if item in inner or node_of(item) in outer.path]
-            kept_in, given_out = _shared_within(trace, graph, outer, needed)
-            own_work = work([outer], items) - work(needed) - given_out
+            work = shares.among(graph, [*chosen[graph], outer])
             fed = _feedthroughs(trace, inner, layers)
             rivals = [item for item in inner if item not in fed]
             made = [item for item in chosen[graph] if (begun - {outer.origin}) & origins_of(item)]
             # Blocks on the same stream are rivals too, though the model returns a value of each.
             stream = stream_of(trace, [v for item in rivals for v in origins_of(item)], layers)
             earlier = [own for own in made if stream.intersection(node_of(own).outs)]
-            if not rivals or own_work + work(fed) > work({*rivals, *earlier}, items) - kept_in:
+            if not rivals or work([outer, *fed]) > work([*rivals, *earlier]):
                 pass_over(graph, outer, fed, _FEEDTHROUGH)
                 pass_over(graph, outer, rivals, _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
-                pass_over(graph, outer, aside if own_work > work(aside) else [], _INNER)
+                pass_over(graph, outer, aside if work([outer]) > work(aside) else [], _INNER)
                 made = [item for item in made if item in chosen[graph]]
                 shared = _ending_in(trace, sums, graph, outer, made, chosen[graph])
-                pass_over(graph, outer, shared if own_work > work(shared, items) else [], _SHARED)
+                pass_over(graph, outer, shared if work([outer]) > work(shared) else [], _SHARED)
             elif outer in doubtful or not all(map(is_doubtful, inner)):
                 passed_over.append((outer.line, _OUTER))
                 continue
             chosen[graph].append(outer)
     return Sums(chosen, passed_over)
-
-
-def _shared_work(trace: Trace, outer: Sum, items: Sequence[Item]) -> float:
-    """What the branch computes and others read too, apart from the work of earlier sums."""
-    shared = set(outer.path) - outer.alone
-    for item in items[: items.index(outer)] if shared else ():
-        shared.difference_update(item.path if isinstance(item, Sum) else [item])
-    return trace.program.flops(shared)
-
-
-def _shared_within(
-    trace: Trace, graph: Graph, outer: Sum, needed: Sequence[Item]
-) -> tuple[float, float]:
-    """The work that those sums share with the rest of the branch alone, and with others too.
-
-    The first is the outer level's own. `outer.alone` may hold the second as if it were too.
-    """
-    sums = [item for item in needed if isinstance(item, Sum)]
-    on_paths = outer.alone.intersection(node for found in sums for node in found.path)
-    shared = on_paths.difference(*(found.alone for found in sums))
-    private = set(needed_alone(trace, graph, outer.node, outer.position)) if shared else set()
-    return trace.program.flops(shared & private), trace.program.flops(shared - private)
 
 
 def _feedthroughs(trace: Trace, inner: Sequence[Item], layers: Mapping[Node, Item]) -> list[Item]:
