@@ -147,6 +147,18 @@ def test_a_models_own_drop_path_is_told_from_dropout(shape, is_drop_path, scanne
     assert (advice in text) == ("test_skip_report.py:" in text) == is_drop_path
 
 
+@pytest.mark.parametrize("mode", ["batch", "subset"])
+def test_a_gate_after_a_shared_adapter_is_not_taken_for_a_models_own_drop_path(mode):
+    def model(x):
+        shared = x @ W
+        shared = shared + jnp.tanh(shared @ W.T)
+        return x + jnp.tanh(jnp.tanh(shared @ -W) @ W**2) @ W**3, shared
+
+    options = {"rate": 0.5, "mode": mode, "deterministic": False}
+    report = skip_report(lambda key, x: jaxreg.gate_residuals(key, model, x, **options), KEY, X)
+    assert report.expected_fraction == pytest.approx(0.7) and not report.reasons
+
+
 def test_a_traced_rate_is_counted_at_its_worst():
     report = skip_report(lambda rate, *args: block(*args, rate=rate), 0.3, KEY, X, W)
     assert report.expected_fraction == 1 and "rate is traced" in str(report)

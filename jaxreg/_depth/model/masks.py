@@ -62,8 +62,8 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
     # A weight plus its update has that form too, but by way of the backward pass.
     forward = (found for found in masked if not any("transpose(" in n.path for n in found.path))
     # The engine's own masks are gates already, and `skip_report` has other advice for them.
-    lines = (found.line for found in forward if not read_marks(found.line.path))
-    return list(dict.fromkeys(line.source for line in lines))
+    own = (found for found in forward if not read_marks(found.line.path + masked[found].path))
+    return list(dict.fromkeys(found.line.source for found in own))
 
 
 def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
