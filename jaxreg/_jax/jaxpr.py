@@ -102,8 +102,15 @@ KERNELS = {
     *(PALLAS, "ffi_call", "scaled_dot", "scaled_matmul_wrapper", "cudnn_fusion"),
     *("dot_product_attention_fwd_wrapper", "dot_product_attention_fp8_fwd_wrapper"),
 }
+_SPARSE_PRODUCTS = {
+    *("bcoo_dot_general", "bcoo_dot_general_sampled", "bcoo_spdot_general", "bcsr_dot_general"),
+    *("coo_matvec", "coo_matmat", "csr_matvec", "csr_matmat"),
+}
 # Real work, of a size that the equation does not show.
-UNCOUNTED = KERNELS | {HIGH_LEVEL, "call_exported", "pure_callback", "custom_partitioning"}
+UNCOUNTED = {
+    *(*KERNELS, *_SPARSE_PRODUCTS),
+    *(HIGH_LEVEL, "call_exported", "pure_callback", "custom_partitioning"),
+}
 ELEMENTWISE = {
     *(ADD, SUB, MUL, DIV, SELECT, NEGATE, MAX, MIN, REMAINDER, OR, AND, NOT, SHIFT_RIGHT),
     *(STOP_GRADIENT, *CASTS, *COMPARISONS, *ROUNDINGS),

@@ -17,6 +17,7 @@ from tests.helpers import assert_close, normal
 
 def test_every_name_is_a_primitive_of_jax():
     importlib.import_module("jax.experimental.pallas")
+    importlib.import_module("jax.experimental.sparse")
     exist = {found.name for found in gc.get_objects() if isinstance(found, core.Primitive)}
     listed = set(ops._RULES) | {ops.WHILE}
     for name, value in vars(ops).items():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental import pallas
+from jax.experimental import pallas, sparse
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import jaxreg
@@ -503,6 +503,23 @@ def test_a_linear_solve_is_work(solve, mode):
     gates = np.array([True] if mode == "batch" else [HALF])
     loss = lambda x: gated(model, x, gates=gates, mode=mode, rate=0.5, scaling="none").sum()  # noqa: E731
     assert_close(jax.grad(loss)(X), jax.grad(lambda x: model(x, factors(gates, 0)).sum())(X), 1e-3)
+
+
+@pytest.mark.parametrize("mode", ["batch", "subset"])
+def test_a_product_with_sparse_weights_is_work(mode):
+    weights = [sparse.BCOO.fromdense(jnp.tril(w)) for w in OTHERS[:2]]
+
+    def model(h, g=None):
+        h = h + on(g, 0, f(h))
+        for i, w in enumerate(weights, 1):
+            h = h + on(g, i, f(h, w))
+        return h
+
+    table = find_residuals(model, X)
+    assert len(table) == 3 and "bcoo_dot_general cannot" in str(table)
+    gates = np.array([True, False, True] if mode == "batch" else [HALF, ~HALF, HALF])
+    loss = lambda x: gated(model, x, gates=gates, mode=mode, rate=0.5, scaling="none").sum()  # noqa: E731
+    assert_close(jax.grad(loss)(X), jax.grad(lambda x: model(x, factors(gates, 0)).sum())(X))
 
 
 def test_a_sum_inside_a_linear_solve_is_listed():
