@@ -7,8 +7,8 @@ other work, or it is added three times in a row with nothing but plain work in b
 of the three is no residual, layers may come after it. Otherwise, layers beside the plain work clear
 only the first: the others may be long skips as in RCAN, or add the first features as in GCNII.
 
-The other work may be shared, as the `c` of `h + f(h + c)` is. Then the sum counts as a residual if
-it stands on one stream with another of that form.
+A condition stays the same from layer to layer, and a stream does not. So a sum of the first form
+counts as a residual if it stands on one stream with another, as in DiffWave's `h + f(h + g(time))`.
 """
 
 from collections.abc import Container, Mapping, Sequence
@@ -27,12 +27,11 @@ def conditioned_sums(trace: Trace, sums: Sums) -> set[Sum]:
     for graph, items in sums.items.items():
         layers = {node_of(item): item for item in items}
         own = [item for item in items if isinstance(item, Sum)]
-        added = [found for found in own if _is_added_to_work(trace, graph, found)]
+        added = [s for s in own if s.is_only_added or _is_added_to_work(trace, graph, s)]
         origins = {
             found.origin
             for found in own
-            if found.is_only_added
-            or (found in added and not shares_stream(trace, graph, found, added, layers))
+            if (found in added and not shares_stream(trace, graph, found, added, layers))
             or _is_one_of_three(trace, found, layers)
         }
         doubtful.update(

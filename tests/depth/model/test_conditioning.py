@@ -101,6 +101,23 @@ def test_an_input_that_is_added_before_each_branch_is_part_of_the_shortcut(is_sc
     assert_close(got, model(X, factors(gates, 0.5)))
 
 
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_layers_that_each_add_their_own_embedding_of_the_time_raise_no_doubt(is_scanned):
+    def diffwave(x, g=None):
+        def layer(carry, w, i=None):
+            h, skips = carry
+            y = f(h + f(x[1], w.T), w)
+            return ((h + on(g, i, y @ -w)) / 2**0.5, skips + y @ w), None
+
+        carry = f(x[0]), jnp.zeros_like(X)
+        if is_scanned and g is None:
+            return lax.scan(layer, carry, OTHERS)[0]
+        return functools.reduce(lambda c, i: layer(c, OTHERS[i], i)[0], range(3), carry)
+
+    gates = [True, False, True]
+    assert_close(gated(diffwave, (X, -X), gates=gates), diffwave((X, -X), factors(gates)))
+
+
 def twice(h, c, w):
     return f(f(h + c, w) + c, -w)
 
