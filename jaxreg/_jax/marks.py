@@ -9,6 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _MARK = re.compile(r"jaxreg_(\w+)(?:\[([^\]]*)\])?")
+# The kinds that stand around a gate's arms.
+GATES = {
+    "skip_batch",
+    "mask_batch",
+    "spare_step",
+    "skip_rows",
+    "mask_rows",
+    "subset",
+    "given_subset",
+}
 
 # Inside `with nothing_dropped(True)`, every gate keeps everything and runs as ungated code. It is
 # part of `jit`'s cache key.

@@ -17,7 +17,7 @@ from jaxreg._depth.model.sums import Sum, Sums, find_sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.weights import weights_of
 from jaxreg._jax import jaxpr as ops
-from jaxreg._jax.marks import read_marks
+from jaxreg._jax.marks import GATES, read_marks
 
 
 def own_masks(trace: Trace, sums: Sums, batch_axis: BatchAxis) -> dict[Sum, Node]:
@@ -62,8 +62,13 @@ def masked_sums(jaxpr: ops.Jaxpr) -> list[str]:
     # A weight plus its update has that form too, but by way of the backward pass.
     forward = (found for found in masked if not any("transpose(" in n.path for n in found.path))
     # The engine's own masks are gates already, and `skip_report` has other advice for them.
-    own = (found for found in forward if not read_marks(found.line.path + masked[found].path))
-    return list(dict.fromkeys(found.line.source for found in own))
+    own = (found for found in forward if not read_marks(found.line.path))
+    return list(dict.fromkeys(found.line.source for found in own if not _is_gate(masked[found])))
+
+
+def _is_gate(mask: Node) -> bool:
+    """Whether it is the engine's. A shared sum stands before the gate that encloses it."""
+    return any(mark.kind in GATES for mark in read_marks(mask.path))
 
 
 def _mask_in_branch(trace: Trace, found: Sum, drops: Drops) -> Node | None:
