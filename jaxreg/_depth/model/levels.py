@@ -4,11 +4,11 @@ A branch encloses a sum that it alone needs, on a stream that starts inside the 
 from elsewhere counts too, if the branch has no way from its origin but through such streams.
 
 Of the two levels, the one with most of the work is gated: a block and not the adapter in it, a
-U-Net's blocks and not its long skip. `shares` says whose each node of work is. If the
-inner level wins with doubtful sums alone, it may be a solver or a conditioned network inside a
-block. Then both stay, and the caller must choose. So they do if only the outer level is doubtful,
-and wins. The feedthrough `D * u` of a state space model is no layer, so its work counts for the
-outer level. It is told by standing alone on its stream, with a shortcut that an array scales.
+U-Net's blocks and not its long skip. `shares` says whose the work is. If the inner level wins with
+doubtful sums alone, it may be a solver or a conditioned network inside a block. Then both stay, and
+the caller must choose. So they do if only the outer level is doubtful, and wins. The feedthrough
+`D * u` of a state space model is no layer, so its work counts for the outer level. It is told by
+standing alone on its stream, with a shortcut that an array scales.
 
 A branch may have such a sum on another of its inputs, as cross attention may have an adapter on its
 keys. That gets no gate if it has less of the work. If it has more, it is an encoder, and both stay.

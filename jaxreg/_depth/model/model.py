@@ -5,8 +5,8 @@
 others over, such as sums of `stacks`. By their `weights`, `scans` sets aside the residuals that are
 steps in time, `repeats` marks those that may be steps, and `conditioning` those that may be none.
 `tallies` leaves out mere totals. `crossings` chooses between sums that overlap, and `levels` among
-those that enclose one another, by way of their `shortcuts`. `masks` finds those that the model
-`drops` by `choices` of its own, with their `spreads`. That makes a `Model`.
+those that enclose one another, by their `shortcuts` and `shares`. `masks` finds those that the
+model `drops` by `choices` of its own, with their `spreads`. That makes a `Model`.
 
 Once the caller has chosen and grouped the sums, `owners` says what each gate skips, `leaves` what
 it leaves of the state, and `depth` which scans can leave out whole steps. That makes a `Division`.

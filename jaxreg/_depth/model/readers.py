@@ -97,6 +97,8 @@ def _is_cancelled(trace: Trace, total: Value, term: Value) -> bool:
     users = ((stop, user) for stop in stops for user in program.users[stop])
     negations = (ops.SUB, ops.NEGATE)
     less = [user.outs[0] for stop, user in users if user.name in negations and user.ins[-1] == stop]
+    given = ((stop, program.made_by(stop, ops.STOP_GRADIENT)) for stop in stops)
+    less += (stop for stop, node in given if node and program.made_by(node.ins[0], ops.NEGATE))
     return bool(less) and not walk(less, added_to).isdisjoint(walk([total], added_to))
 
 

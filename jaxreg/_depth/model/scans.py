@@ -73,22 +73,28 @@ def reads_slices_of_x(trace: Trace, scan: Node) -> bool:
     given = (own for own in inputs if program.sources[own][0] in trace.from_x)
     buffers = {own for own in given if any(u.name in ops.UPDATES for u in program.users[own])}
     carried = program.downstream(inputs & trace.from_x, stop=body.outputs)
-    picked = {node.ins[0] for node in lookups} | _picked_by_one_hot(trace, body, counts)
+    picked = {node.ins[0] for node in lookups} | _picked_by_mask(trace, scan, counts)
     picked -= carried - buffers
     slices = *scan.scan.operands(body.inputs)[2], *picked, *_shifted(trace, scan)
     return not trace.from_x.isdisjoint(slices)
 
 
-def _picked_by_one_hot(trace: Trace, body: Graph, counts: set[Value]) -> set[Value]:
-    """The other factors of each product with a one-hot of the step's number."""
-    program, numbers = trace.program, made_from(body, counts) - trace.from_x
+def _picked_by_mask(trace: Trace, scan: Node, counts: set[Value]) -> set[Value]:
+    """What a step masks by its number, or totals with its row of a square matrix such as `eye`."""
+    program, (body,) = trace.program, scan.bodies
+    numbers = made_from(body, counts) - trace.from_x
+    slices = set(scan.scan.operands(body.inputs)[2]) - trace.from_x
 
-    def is_one_hot(value: Value) -> bool:
-        test = program.made_by(source_of(program, value, ops.KEEPS_NUMBERS), ops.EQ)
-        return value in numbers and test is not None and program.size(test.outs[0]) > 1
+    def picks(node: Node, operand: Value) -> bool:
+        mask = source_of(program, operand, ops.KEEPS_NUMBERS)
+        if mask in slices and _lengths(program, mask) == [scan.scan.length]:
+            readers = {user.name for user in program.users[node.outs[0]]}
+            return node.name == ops.MATMUL or readers == {ops.REDUCE_SUM}
+        is_test = mask in numbers and program.made_by(mask, *ops.COMPARISONS)
+        return bool(is_test) and program.size(mask) > 1
 
-    products = (node for node in body.nodes if node.name in ops.PRODUCTS)
-    return {value for node in products if any(map(is_one_hot, node.ins)) for value in node.ins}
+    nodes = (node for node in body.nodes if node.name in {ops.SELECT, *ops.PRODUCTS})
+    return {value for node in nodes if any(picks(node, v) for v in node.ins) for value in node.ins}
 
 
 def _shifted(trace: Trace, scan: Node) -> Iterator[Value]:

@@ -412,6 +412,7 @@ def test_a_stream_that_only_an_attention_pooling_reads_keeps_its_gate():
         lambda q, z, stopped: q - stopped + z,
         lambda q, z, stopped: z + (q - stopped),
         lambda q, z, stopped: -stopped + z + q,
+        lambda q, z, stopped: z + q + lax.stop_gradient(-z),
     ],
 )
 def test_an_estimator_with_a_soft_code_has_no_gate_in_any_order(estimator):

@@ -30,6 +30,15 @@ TIME = {
     "picked by a one-hot": lambda x: lax.fori_loop(
         0, 4, lambda t, h: h + f(h + jax.nn.one_hot(t, 4) @ x), x[:, 0]
     ),
+    "picked by a where": lambda x: lax.fori_loop(
+        0, 4, lambda t, h: h + f(h + jnp.where(jnp.arange(4) == t, x, 0).sum(-1)), x[:, 0]
+    ),
+    "a total so far": lambda x: lax.fori_loop(
+        0, 4, lambda t, h: h + f(h + (jnp.arange(4) <= t) @ x), x[:, 0]
+    ),
+    "picked by the rows of a matrix": lambda x: lax.scan(
+        lambda h, row: (h + f(h + row @ x), None), x[:, 0], np.eye(4)
+    )[0],
     "masked and then indexed": lambda x: lax.fori_loop(
         0, 4, lambda t, h: h + f(h + (x * (jnp.arange(4) <= t))[:, t]), x[:, 0]
     ),
