@@ -1,7 +1,7 @@
 """Takes a leaf of the state apart, so that each layer's piece follows that layer's gate.
 
-A value that has one gate, and holds nothing else from `x`, follows that gate whole. Any other is
-split where it was put together, if the operation that did so is one of these:
+A value that has one gate, and holds nothing else from `x`, follows that gate whole, unless it
+collects sown values. Any other is split where it was put together, by one of these operations:
 
 - a move, a stack or a concatenation. A dropped piece gets the entries that were in its place.
 - an addition or an update on top of the old state. A dropped one hands on what it was given.
@@ -22,7 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value
+from jaxreg._depth.model.graph import HAND_ON, Graph, Node, Program, Value, walk
+from jaxreg._depth.model.paths import is_plain_zero
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._depth.model.versions import Versions, ingredients
@@ -92,6 +93,7 @@ class Splitter:
     together: Sequence[frozenset[Sum]]
     sources: Mapping[Value, frozenset[Sum]]
     _versions: Versions = dataclasses.field(init=False)
+    _is_sown: bool = dataclasses.field(init=False)
 
     @property
     def program(self) -> Program:
@@ -100,6 +102,7 @@ class Splitter:
     def pieces(self, graph: Graph, new: Value, old: Value | None) -> Pieces:
         found, waiting = Pieces(), [self._piece(graph, new, old)]
         self._versions = Versions(self.trace, [] if old is None else [old])
+        self._is_sown = old is None
         while waiting:
             whole = waiting.pop()
             is_mixed = self.is_mixed(whole)
@@ -138,6 +141,8 @@ class Splitter:
         is_here = not whole.sums.isdisjoint(self.sums.items[whole.graph])  # Not one for each step.
         if not (is_here and any(whole.sums <= run for run in self.together)):
             return True
+        if self._is_sown and self._is_collected(whole.value):
+            return True
         waiting = [whole]
         while waiting:
             piece = waiting.pop()
@@ -146,6 +151,16 @@ class Splitter:
             elif self._versions.has_data(piece.brings or [piece.value]):
                 return True
         return False
+
+    def _is_collected(self, value: Value) -> bool:
+        """Whether it adds values to zero, or joins them to nothing, as a `reduce_fn` does."""
+        program = self.program
+
+        def parts(own: Value) -> Sequence[Value]:
+            node = program.made_by(own, ops.ADD, ops.CONCATENATE, ops.CONVERT, HAND_ON)
+            return node.ins if node and own not in self.trace.main else ()
+
+        return any(is_plain_zero(program, v) or not program.size(v) for v in walk([value], parts))
 
     # The splits. Each returns the pieces, or none if it does not apply.
 

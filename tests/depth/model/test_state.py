@@ -407,6 +407,24 @@ def test_each_term_of_a_total_follows_its_own_gate_however_they_are_bracketed(ga
     assert gated(model, X, state=(5000.0, 5000.0), gates=gates)[1] == (want, want)
 
 
+@pytest.mark.parametrize(("collect", "start"), [(jnp.add, 0.0), (jnp.append, np.zeros(0))])
+def test_penalties_on_weights_are_collected_beside_the_terms_of_a_dropped_layer(collect, start):
+    class Net(nn.Module):
+        def __call__(self, h, g=None):
+            for i, w in enumerate(jnp.asarray(WEIGHTS)):
+                y = f(h, w)
+                for term in (w**2).sum(), on(g, i, y.mean()):
+                    self.sow("losses", "all", term, collect, lambda: start)
+                h = h + on(g, i, y)
+            return h
+
+    gates = np.array([False, True, False])
+    options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": gates}
+    run = lambda net: jaxreg.linen.gate_residuals(None, Net.__call__, net, X, **options)  # noqa: E731
+    got = Net().apply({}, method=run, mutable="losses")
+    assert_close(got, Net().apply({}, X, gates, mutable="losses"))
+
+
 def test_a_sown_total_may_have_its_newest_term_first():
     class Model(nn.Module):
         def __call__(self, h):
