@@ -68,6 +68,10 @@ class _Flow:
                 for body in node.bodies[-1:] if node.name == ops.WHILE else node.bodies:
                     self._through_body(node, body)
                 continue
+            if node.name in ops.RELABELS:
+                for operand, out in zip(node.ins, node.outs, strict=True):
+                    self._hand([operand], out)
+                continue
             rules = self._passing(node)
             if not rules:
                 continue

@@ -72,6 +72,10 @@ class Node:
     def has_effects(self) -> bool:
         return self.name != HAND_ON and ops.has_effects(self.eqn)
 
+    def operands_for(self, out: Value) -> list[Value]:
+        """All of them, but that a barrier or the like hands on each of several arrays apart."""
+        return [self.ins[self.outs.index(out)]] if self.name in ops.RELABELS else self.ins
+
     @functools.cached_property
     def source(self) -> str:
         """The nearest line of the model's own code."""

@@ -76,7 +76,7 @@ def source_of(
 ) -> Value:
     """The value from which this one is made `by` those operations alone."""
     while node := program.made_by(value, *by):
-        value = node.ins[0]
+        value = node.operands_for(value)[0]
     return value
 
 
@@ -115,14 +115,14 @@ def _needed_only_by(
 
 def between(trace: Trace, origin: Value, end: Value) -> list[Node]:
     """The nodes on any path from one value to another of the same graph, in order."""
-    behind, waiting = set(), [end]
-    while waiting:
-        value = waiting.pop()
-        maker = trace.program.maker.get(value)
-        if value > origin and maker and maker not in behind:
-            behind.add(maker)
-            waiting += maker.ins
-    return onwards(origin, sorted(behind, key=lambda node: node.outs[0]))
+    maker = trace.program.maker
+
+    def earlier(value: Value) -> Sequence[Value]:
+        return maker[value].operands_for(value) if value > origin and value in maker else ()
+
+    behind = walk([end], earlier)
+    nodes = {maker[value] for value in behind if value > origin and value in maker}
+    return onwards(origin, sorted(nodes, key=lambda n: n.outs[0])) if origin in behind else []
 
 
 def ends_along(
@@ -180,6 +180,8 @@ def onwards(origin: Value, nodes: Sequence[Node]) -> list[Node]:
     reached, path = {origin}, []
     for node in nodes:
         if not reached.isdisjoint(node.ins):
-            reached.update(node.outs)
+            reached.update(
+                out for out in node.outs if not reached.isdisjoint(node.operands_for(out))
+            )
             path.append(node)
     return path

@@ -26,6 +26,7 @@ LAST_UNADDED = (
     "added. Add the last step's branch to its stream with +, straight after the scan"
 )
 _STACKED = "the terms are stacked and then summed, and not added with +"
+_OF_STEPS = "both sides are taken from the stacked results of one scan"
 FOR_STATE = "only the state needs it, and not the result"
 MEMORY = "it updates some entries of an array in the state"
 _IN_KERNEL = "a kernel takes both a value and its branch, and may add them"
@@ -185,6 +186,8 @@ class Reasons:
         )
         if is_handed or any(self._has_work(graph, node, side) for side in sides):
             return FROM_OUTSIDE
+        if self._are_of_one_scan(first, last):
+            return _OF_STEPS
         is_stream = node.name != ops.ADD_GRADIENTS and self.program.shape(node.outs[0])
         if is_stream and self._differ_by_work(first, last):
             return self._how_unrelated(node)
@@ -194,6 +197,11 @@ class Reasons:
         first, last = node.ins[0], node.ins[-1]
         is_backwards = node.name == ops.SUB and between(self.trace, root(self.trace, last), first)
         return _BACKWARDS if is_backwards else UNRELATED
+
+    def _are_of_one_scan(self, one: Value, other: Value) -> bool:
+        stacks = {source_of(self.program, root(self.trace, value)) for value in (one, other)}
+        scan = self.program.made_by(min(stacks), ops.SCAN)
+        return len(stacks) == 1 and scan is not None and self.program.does_work(scan)
 
     def _differ_by_work(self, one: Value, other: Value) -> bool:
         """Whether real work leads to only one of the two, whatever else may need that work."""

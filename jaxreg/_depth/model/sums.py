@@ -314,6 +314,8 @@ class _Search:
             origin = root(self.trace, shortcut)
             yield origin
             node = self.program.made_by(origin, ops.ADD, ops.SUB)
+            update = self.program.made_by(origin, ops.SCATTER_ADD, ops.SCATTER_SUB)
+            node = update if update in self._layers else node
             if node is None or sum(map(self.trace.is_main, self.program.users[origin])) > 1:
                 return
             earlier = self._layers.get(node)

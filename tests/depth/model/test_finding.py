@@ -523,6 +523,36 @@ def test_a_product_with_sparse_weights_is_work(mode):
     assert_close(jax.grad(loss)(X), jax.grad(lambda x: model(x, factors(gates, 0)).sum())(X))
 
 
+@pytest.mark.parametrize("tie", [lax.optimization_barrier, jax.device_put])
+def test_arrays_that_pass_a_barrier_together_stay_apart(tie):
+    def block(shortcut, branch):
+        def model(x):
+            h, y = tie((shortcut(x), branch(x)))
+            return h + y @ -W
+
+        return find_residuals(model, X)
+
+    assert len(block(lambda x: x, f)) == 1
+    projected, stopped = block(lambda x: x @ W.T, f), block(lambda x: x, lax.stop_gradient)
+    assert not projected and "neither side" in str(projected)
+    assert not stopped and "passes no gradient" in str(stopped)
+
+
+def test_a_sum_of_two_steps_of_a_scan_is_listed():
+    def model(x):
+        hidden = lax.scan(lambda h, w: (f(h, w),) * 2, x, OTHERS)[1]
+        return hidden[0] + hidden[-1]
+
+    assert "stacked results of one scan" in str(find_residuals(model, X))
+
+
+def test_updates_in_place_may_follow_one_another():
+    parallel = lambda x: x.at[:].add(f(x)).at[:].add(f(x, -W))  # noqa: E731
+    assert_close(gated(parallel, X, gates=[False, True]), X + f(X, -W) / 0.8)
+    tally = lambda x: x.at[:].add(y := f(x)).at[:].add(f(y, -W))  # noqa: E731
+    assert not find_residuals(tally, X)
+
+
 def test_a_sum_inside_a_linear_solve_is_listed():
     assert "inside custom_linear_solve" in str(find_residuals(by_gradients, X))
 
