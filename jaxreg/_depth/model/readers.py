@@ -138,7 +138,8 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
         return walk([start], onwards)
 
     made = up_to_work(total, later)
-    weights = {value for value in made - trace.worked if program.size(value) >= program.size(total)}
+    wholes = {value: source_of(program, value) for value in made - trace.worked}  # Of slices.
+    weights = {v for v in wholes if max(map(program.size, (v, wholes[v]))) >= program.size(total)}
 
     def weighs(node: Node) -> bool:
         is_product = node.name == ops.MATMUL and trace.from_x.issuperset(node.ins)

@@ -580,6 +580,16 @@ def test_a_bias_has_no_gate_though_the_softmax_divides_after_the_values():
     assert not table and "a bias on attention scores" in str(table)
 
 
+def test_a_bias_has_no_gate_though_the_weights_are_sliced_for_two_sets_of_values():
+    def model(x):
+        scores = x @ x.mT
+        weights = jax.nn.softmax(scores + f(scores))
+        return weights[..., :1] @ x[:, :1] + weights[..., 1:] @ x[:, 1:]
+
+    table = find_residuals(model, X)
+    assert not table and "a bias on attention scores" in str(table)
+
+
 def test_a_bias_on_the_scores_of_a_graphs_edges_has_no_gate():
     def model(edges):
         total = lambda values: jax.ops.segment_sum(values, np.arange(4) // 2, 2)  # noqa: E731
