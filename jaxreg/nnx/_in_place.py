@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling, Schedule, StackMode
+from jaxreg._core.key_order import KeyOrder
 from jaxreg._core.types import (
     Args,
     Aux,
@@ -345,9 +346,10 @@ def _lifted_model(fn: Fn, module: object, args: Args) -> tuple[_Lifted, Call]:
     """All examples share the arguments, so the state of whatever is in them can be carried."""
     holders = {place: arg for place, arg in enumerate(args) if has_graph_nodes(arg)}
     parts, tree = jax.tree.flatten(holders, is_leaf=is_graph_node)
+    order = KeyOrder(holders, is_graph_node)
 
     def with_parts(module: Host, x: Stream, *parts: object) -> PyTree:
-        copies = jax.tree.unflatten(tree, parts)
+        copies = order.restore(jax.tree.unflatten(tree, parts))
         with unchanged_containers(copies):
             return fn(module, x, *(copies.get(place, arg) for place, arg in enumerate(args)))
 

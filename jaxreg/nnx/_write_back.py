@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxreg._core.key_order import KeyOrder
 from jaxreg._jax.tracing import TreeDef
 
 Path = tuple[Hashable, ...]
@@ -27,6 +28,9 @@ class Copy:
         self.nodes = nnx.merge(graphdef, state, copy=True)
         self._originals = dict(_graph_nodes(nodes))
         self._at_first = dict(_graph_nodes(self.nodes))  # Held, so that no id is used again.
+        for path, node in self._at_first.items():
+            if isinstance(node, nnx.Pytree):  # A merge sorts the layers of an nnx.Dict, too.
+                KeyOrder(vars(self._originals[path]), is_graph_node).restore(vars(node))
         self._first_paths = {id(node): path for path, node in self._at_first.items()}
         modules = (node for node in self._at_first.values() if isinstance(node, nnx.Pytree))
         self._first_attributes = [(node, _attributes(node)) for node in modules]

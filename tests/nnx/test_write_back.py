@@ -186,3 +186,20 @@ def test_what_is_captured_inside_the_function_is_returned_like_any_result():
     )
     y, sown = ours.gate_residuals(None, fn, model, X, **options)
     assert_close((y, jax.tree.leaves(sown)), (X + Holder().dense(X), [Holder().dense(X).sum()] * 2))
+
+
+@pytest.mark.parametrize("holder", [nnx.Dict, nnx.data])
+def test_the_layers_of_a_dict_run_in_their_own_order(holder):
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = holder({name: nnx.Linear(4, 4, rngs=rngs) for name in ("up", "down")})
+
+        def __call__(self, x, more):
+            for layer in *self.layers.values(), *more.values():
+                x = x + jnp.tanh(layer(x))
+            return x
+
+    net, more = Net(nnx.Rngs(0)), dict(Net(nnx.Rngs(1)).layers)
+    options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": [True] * 4}
+    assert_close(ours.gate_residuals(None, Net.__call__, net, X, more, **options), net(X, more))
+    assert list(net.layers) == ["up", "down"]

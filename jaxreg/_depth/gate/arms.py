@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxreg._core.key_order import KeyOrder, ordered_like
 from jaxreg._core.types import Args, BranchState, Kwargs, PyTree, Shortcut, Stream, WithState
 from jaxreg._depth.gate import rows, streams
 from jaxreg._depth.gate.draws import Array, where_kept
@@ -81,6 +82,12 @@ class BlockArms:
         self.block, self.x, self.factor, self.options = block, x, factor, options
         base = block.shortcut(streams.fresh(x)) if callable(block.shortcut) else block.shortcut
         self.base = x if base is None else streams.checked("shortcut", base)
+        self._aux_order = KeyOrder(None)
+
+    def in_order(self, outcome: Outcome) -> Outcome:
+        """With the keys of its dicts as the shortcut and the branch have them."""
+        y, aux, changes = outcome
+        return Outcome(ordered_like(self.base, y), self._aux_order.restore(aux), changes)
 
     def dropped(self, kept: Traced) -> Outcome:
         """The shortcut, zeros and the old state."""
@@ -141,7 +148,7 @@ class BlockArms:
 
         state, args, kwargs = self.block.read()
         args, kwargs = rows.map_arguments(gather, args, kwargs, self.options.in_axes, batch)
-        x, seen = jax.tree.map(gather, self.x), size * order.shards.count
+        x, seen = ordered_like(self.x, jax.tree.map(gather, self.x)), size * order.shards.count
         try:
             return self._run_branch(x, Inputs(state, args, kwargs), seen)
         except (TypeError, ValueError) as error:
@@ -160,7 +167,7 @@ class BlockArms:
             if self.options.has_aux
             else (y, None)
         )
-        changes = Changes.between(state, after)
+        changes, self._aux_order = Changes.between(state, after), KeyOrder(aux)
         return Outcome(streams.branch_output(y, self.base, seen), aux, changes)
 
 

@@ -25,7 +25,8 @@ from jaxreg._jax.tracing import Traced, cast_like, is_staging, is_traced, trace
 
 def run(gate: Gate, block: Block, x: Stream, options: GateOptions) -> Outcome:
     """The block's output, its `aux`, and what it changed of its state."""
-    return choose(gate, BlockArms(block, x, gate.factor, options))
+    arms = BlockArms(block, x, gate.factor, options)
+    return arms.in_order(choose(gate, arms))
 
 
 def choose(gate: Gate, arms: Arms) -> Outcome:

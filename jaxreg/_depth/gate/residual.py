@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg._core.checks import AxisName, Execution, Mode, Scaling
+from jaxreg._core.key_order import ordered_like
 from jaxreg._core.scaling import rescaled
 from jaxreg._core.types import (
     Aux,
@@ -46,7 +47,8 @@ def gated(
     """Draws or accepts a gate, and runs `block` behind it. Returns its output and its state."""
     x = streams.checked("x", x)
     y, aux, changes = engine.run(options.gate(key, x, rate, gate), block, x, options)
-    return ((y, aux) if options.has_aux else y), changes.applied_to(block.read().state)
+    before = block.read().state
+    return ((y, aux) if options.has_aux else y), ordered_like(before, changes.applied_to(before))
 
 
 def _stateless(branch: Fn) -> Branch:
@@ -433,4 +435,4 @@ def drop_path(
             leaf = rescaled(leaf, drawn.factor)
             return where_kept(drawn.kept, leaf, jnp.zeros((), leaf.dtype))
 
-    return jax.tree.map(masked, stream)
+    return ordered_like(stream, jax.tree.map(masked, stream))

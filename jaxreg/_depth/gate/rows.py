@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxreg._core.key_order import KeyOrder
 from jaxreg._core.sharding import Shards, unchecked_axes
 from jaxreg._core.types import Args, Kwargs, PyTree
 from jaxreg._depth.gate.draws import Array
@@ -139,6 +140,11 @@ def _map(fn: OnRows, tree: PyTree, axes: PyTree, batch_size: int) -> PyTree:
         return fn(jnp.asarray(leaf), axis)
 
     def subtree(axis: object, part: PyTree) -> PyTree:
-        return part if axis is None else jax.tree.map(lambda leaf: visit(axis, leaf), part)
+        if axis is None:
+            shared.add(id(part))  # It may be any object, and is not looked into.
+            return part
+        return jax.tree.map(lambda leaf: visit(axis, leaf), part)
 
-    return jax.tree.map(subtree, axes, tree, is_leaf=lambda axis: axis is None)
+    shared: set[int] = set()
+    mapped = jax.tree.map(subtree, axes, tree, is_leaf=lambda axis: axis is None)
+    return KeyOrder(tree, lambda node: id(node) in shared).restore(mapped)

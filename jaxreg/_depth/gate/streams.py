@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg._core import checks
+from jaxreg._core.key_order import ordered_like
 from jaxreg._core.scaling import Factor, scaled
 from jaxreg._core.types import Stream
 from jaxreg._jax.tracing import TreeDef, is_key, varying_axes
@@ -18,7 +19,7 @@ def checked(name: str, value: object) -> Stream:
     stream = _arrays(name, value)
     if not jax.tree.leaves(stream):
         raise TypeError(f"{name}={value!r} holds no array. Pass an array, or a pytree of arrays.")
-    return stream
+    return ordered_like(value, stream)
 
 
 def _arrays(name: str, value: object) -> Stream:
@@ -99,7 +100,7 @@ def is_discrete(leaf: jax.Array, stream: Stream) -> bool:
 
 def fresh(x: Stream) -> Stream:
     """New containers, so that code which updates a dict in place cannot escape the gate."""
-    return jax.tree.map(lambda leaf: leaf, x)
+    return ordered_like(x, jax.tree.map(lambda leaf: leaf, x))
 
 
 def added(base: Stream, y: Stream, factor: Factor) -> Stream:

@@ -151,7 +151,7 @@ class ModelGates:
         # A leaf that is only handed through stays the same object, so Flax sees no change in it.
         given = dict(zip(model.trace.graph.inputs, inputs, strict=True))
         outputs = map(given.get, model.trace.graph.outputs, results)
-        y, after = model.trace.tree.unflatten(outputs)
+        y, after = model.trace.result(outputs)
         if self.return_gates:
             y = y, jnp.ones(count, bool) if drawn.kept is None else jnp.asarray(drawn.kept)
         return y, after

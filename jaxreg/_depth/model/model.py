@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxreg._core.key_order import KeyOrder
 from jaxreg._core.types import BranchState, Stream
 from jaxreg._depth.model import retracing, whole_batch
 from jaxreg._depth.model.batch import WHOLE, Batch, Layout, follow_batch
@@ -65,8 +66,9 @@ class Model:
     """
 
     def __init__(self, call: Call, x: Stream, state: BranchState) -> None:
-        self.call, self.x, self.state = call, x, state
-        self.trace = Trace.of(call, x, state)
+        self.x, self.state, order = x, state, KeyOrder((x, state))
+        self.call: Call = lambda x, state: call(*order.restore((x, state)))
+        self.trace = Trace.of(self.call, x, state)
         sums = find_sums(self.trace, scans_over_time(self.trace))
         candidates, self.crossed = uncrossed(self.trace, without_tallies(self.trace, sums))
         self.repeated = repeated_sums(self.trace, candidates)

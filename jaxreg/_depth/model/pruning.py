@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg._core.key_order import KeyOrder, ordered_like
 from jaxreg._core.types import BranchState, Fn, PyTree, Stream, WithState
 from jaxreg._depth.gate.options import GatesLike
 from jaxreg._depth.model import thinning
@@ -82,12 +83,13 @@ def prune_residuals(
         raise TypeError(f"fn is a {type(fn).__name__}, but must be a function of params and x.")
     x, state = _with_arrays(x), _with_arrays(state)
     choice = _Choice.of(fn, params, x, state, keep, where, group)
-    uncut = _Pruned(fn, choice, Cut.whole("params", params), Cut.whole("state", state))
+    order = KeyOrder((params, state))
+    uncut = _Pruned(fn, choice, Cut.whole("params", params), Cut.whole("state", state), order)
     whole, closed = (uncut.trace(call, params, x, state) for call in (_whole, choice.closed))
     parts, count = _parts_to_hold(whole, closed, len(uncut.state.parts)), len(uncut.weights.parts)
     weights = dataclasses.replace(uncut.weights, parts=parts[:count])
     held = dataclasses.replace(uncut.state, parts=parts[count:])
-    pruned, small = _Pruned(fn, choice, weights, held), weights.cut(params)
+    pruned, small = _Pruned(fn, choice, weights, held, order), weights.cut(params)
     return (pruned, small) if state is None else (pruned, small, held.cut(state))
 
 
@@ -123,7 +125,7 @@ class _Choice:
         def look(stand_ins: Sequence[jax.Array]) -> None:
             waiting = iter(stand_ins)
             own = jax.tree.map(lambda leaf: next(waiting) if is_abstract(leaf) else leaf, params)
-            model = Model(_call(fn, own, state), x, state)
+            model = Model(_call(fn, ordered_like(params, own), state), x, state)
             groups = Table(model, holders=[own, fn]).checked_division(where, group).groups
             kept = _checked_keep(keep, len(set(groups) - {None}))
             found.append(cls([steps for _, steps in model.residuals], groups, kept))
@@ -140,7 +142,7 @@ class _Choice:
                 "x and a state like these."
             )
         outputs = run_closed(model, self.groups, self.keep, jax.tree.leaves((x, state)))
-        return model.trace.tree.unflatten(outputs)
+        return model.trace.result(outputs)
 
 
 def _checked_keep(keep: GatesLike, count: int) -> list[bool]:
@@ -209,6 +211,7 @@ class _Pruned:
     choice: _Choice
     weights: Cut
     state: Cut
+    order: KeyOrder  # Of the weights and the state, as they were given.
 
     def __call__(self, params: PyTree, x: Stream, *, state: BranchState = None) -> PyTree:
         x, state = _with_arrays(x), _with_arrays(state)
@@ -234,7 +237,7 @@ class _Pruned:
             if part is not None
         }
         wanted = [*[WHOLE] * (len(trace.graph.outputs) - len(old)), *self.state.parts]
-        y, (_, new) = trace.tree.unflatten(thinning.run_thinned(trace, needed, given, wanted))
+        y, (_, new) = trace.result(thinning.run_thinned(trace, needed, given, wanted))
         if self.state.tree == jax.tree.structure(None):  # One that was removed is None too.
             return y
         return y, self.state.rebuilt(
@@ -246,10 +249,10 @@ class _Pruned:
     ) -> Trace:
         """Of `call` at full size. Its inputs are the arrays of `x`, the weights and the state."""
 
-        def flat(x: Stream, arrays: PyTree) -> WithState:
-            weights, old = arrays
-            full = self.weights.rebuilt(params, weights), x, self.state.rebuilt(state, old)
-            y, new = call(self.fn, *full)
+        def flat(own_x: Stream, arrays: PyTree) -> WithState:
+            full = self.weights.rebuilt(params, arrays[0]), self.state.rebuilt(state, arrays[1])
+            weights, old = self.order.restore(full)
+            y, new = call(self.fn, weights, ordered_like(x, own_x), old)
             return y, ((), jax.tree.leaves(new))
 
         types = self.weights.full_types(params), self.state.full_types(state)
@@ -267,4 +270,5 @@ class _Pruned:
 
 def _with_arrays(tree: PyTree) -> PyTree:
     """With an array for each Python number."""
-    return jax.tree.map(lambda leaf: leaf if is_array(leaf) else jnp.asarray(leaf), tree)
+    arrays = jax.tree.map(lambda leaf: leaf if is_array(leaf) else jnp.asarray(leaf), tree)
+    return ordered_like(tree, arrays)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 from jax.interpreters import partial_eval as pe
 
+from jaxreg._core.key_order import KeyOrder
 from jaxreg._core.types import BranchState, Fn, Stream, WithState
 from jaxreg._depth.gate.arms import pair
 from jaxreg._depth.gate.state import by_path, paired, same_structure
@@ -48,6 +49,7 @@ class Trace:
       main: The values that the result needs. The others serve only the state, or an effect.
       leaves: What changes of the state.
       tree: The structure of `(y, state)`, whose leaves are the graph's outputs.
+      order: That of the keys of the dicts in it.
     """
 
     program: Program
@@ -56,19 +58,27 @@ class Trace:
     main: frozenset[Value]
     leaves: Sequence[Leaf] = ()
     tree: TreeDef = None
+    order: KeyOrder = dataclasses.field(default_factory=lambda: KeyOrder(None))
 
     @classmethod
     def of(cls, call: Call, x: Stream, state: BranchState) -> "Trace":
+        orders = []
+
         # A fresh function defeats JAX's trace cache, which cannot see that a closure has changed.
-        trace = jax.make_jaxpr(lambda x, state: call(x, state), return_shape=True)
+        def model(x: Stream, state: BranchState) -> WithState:
+            result = call(x, state)
+            orders.append(KeyOrder(result))
+            return result
+
         with refuse_captured_state(_CAPTURED), ops.readable_programs():
-            closed, (y, after) = trace(x, state)
+            closed, (y, after) = jax.make_jaxpr(model, return_shape=True)(x, state)
         read = functools.partial(cls._read, x=x, state=state, y=y, after=after)
         live = _without_dead_code(closed)
         found = read(Program(live))
         # Which uses serve only the state is known once the graph stands.
         shared = found._shared_pieces()
-        return read(Program(live, shared)) if shared else found
+        found = read(Program(live, shared)) if shared else found
+        return dataclasses.replace(found, order=orders[0])
 
     @classmethod
     def _read(
@@ -108,6 +118,10 @@ class Trace:
                 if is_shared and (piece in self.from_x or node.name in ops.JOINS):
                     uses.add((node.eqn, node.place.calls, i))
         return uses
+
+    def result(self, outputs: Iterable[object]) -> WithState:
+        """`(y, state)`, from the values of the graph's outputs."""
+        return self.order.restore(self.tree.unflatten(outputs))
 
     @property
     def graph(self) -> Graph:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg._core import checks
+from jaxreg._core.key_order import KeyOrder
 from jaxreg._core.sharding import agreed_gate, mapped_axes
 from jaxreg._core.types import Args, BranchState, Key, Kwargs, PyTree, Stream, WithState
 from jaxreg._depth.gate import engine, streams
@@ -74,6 +75,7 @@ class Stack:
                 "layer's keyword arguments, each stacked on axis 0."
             )
         x, per_layer = streams.checked("x", x), dict(self.per_layer or {})
+        order = KeyOrder(x)
         depth = stacked_depth(state | {"per_layer": per_layer})
         depth = self.depth or (len(checked_rates(self.rates)) if depth is None else depth)
         chosen = None if self.layers is None else self._chosen(depth)
@@ -92,6 +94,7 @@ class Stack:
 
             for branch, gate in zip(blocks, gates, strict=True):
                 block = Block(_scaled(branch, gate.factor, options.has_aux), inputs, whole=True)
+                x = order.restore(x)
                 y, own, new = engine.run(dataclasses.replace(gate, factor=1.0), block, x, options)
                 x, done = (
                     streams.same(y, x),
@@ -105,6 +108,7 @@ class Stack:
         each = [gates[i :: len(blocks)] for i in range(len(blocks))]
         scan = LayerScan(layer, x, (state, per_layer), each, self.options)
         y, (aux, changes, after_each) = scan.run(depth) if chosen is None else scan.only(chosen)
+        y = order.restore(y)
         out = [y, *[aux] * self.options.has_aux]
         if self.return_gates:
             ran = (np.ones(depth, bool) if chosen is None else chosen).repeat(len(blocks))
