@@ -1,9 +1,9 @@
 """Decides what a dropped branch leaves as it was, among the leaves of the state.
 
 A branch's *activations* are the values that depend on `x` and that only it needs for the model's
-result. A leaf stays if it is computed from those of a dropped branch. If it comes from several
-layers, `pieces` takes it apart first. What a scan carries only for the state is treated like a
-leaf, so no step ever reads the activations of a dropped one.
+result, but for mere casts or moves of its input. A leaf stays if it is computed from those of a
+dropped branch. If it comes from several layers, `pieces` takes it apart first. What a scan carries
+only for the state is treated like a leaf, so no step ever reads the activations of a dropped one.
 
 A leaf also stays if it serves only to compute leaves that do, which `counts` decides. Every other
 leaf moves on, and so do `shared_writes`.
@@ -14,9 +14,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.counts import Service
 from jaxreg._depth.model.graph import Graph, Node, Value
+from jaxreg._depth.model.paths import source_of
 from jaxreg._depth.model.pieces import NO_SUMS, Pieces, Splitter
 from jaxreg._depth.model.sums import Sum, Sums
 from jaxreg._depth.model.tracing import Leaf, Trace
+from jaxreg._jax import jaxpr as ops
 
 Sources = Mapping[Value, frozenset[Sum]]
 
@@ -80,14 +82,29 @@ def _add_sources(
             _add_sources(trace, sums, node.bodies[0], owner, sources)
         branch = frozenset([owner[node]]) if node in owner else NO_SUMS
         for place, out in enumerate(node.outs):
-            if out not in trace.from_x:  # A loop may also count, and a count is no activation.
-                sources[out] = NO_SUMS
+            if out not in trace.from_x or _is_made_without_x(trace, node, place):
+                sources[out] = (
+                    NO_SUMS  # A loop or a call may also count, and that is no activation.
+                )
             elif out in trace.main:
-                sources[out] = branch
+                holder = trace.program.holder(out) if branch else None
+                sources[out] = branch if holder is None else sources.get(holder, NO_SUMS)
             else:
                 reads = [*trace.program.operands_behind(node, out)]
                 reads += [node.bodies[0].outputs[place]] if node in scans else []
                 sources[out] = branch.union(*(sources.get(value, NO_SUMS) for value in reads))
+
+
+def _is_made_without_x(trace: Trace, call: Node, place: int) -> bool:
+    """The graph ties each result of such a call to all its operands, as a gradient may.
+
+    What it only hands through is left out, since that would keep the call running for nothing.
+    """
+    if call.name not in (*ops.CUSTOM, ops.SHARD_MAP):
+        return False
+    (body,), program = call.bodies, trace.program
+    made = body.outputs[place]
+    return made not in trace.from_x and source_of(program, made, ops.RELABELS) not in body.inputs
 
 
 def _carries(sums: Sums) -> Iterator[tuple[Graph, Value, Value]]:

@@ -1044,3 +1044,37 @@ def test_a_linen_table_sees_sown_values_and_leaves_the_module_as_it_was():
     assert "['largest']['entry'] merges the branches" in str(table)
     assert_close({name: own for name, own in bound.variables.items() if own}, variables)
     assert_close(bound(X), Blocks().apply(variables, X, **options)[0])
+
+
+def with_a_rule(layer):
+    ruled = jax.custom_jvp(layer)
+    ruled.defjvp(lambda primals, tangents: jax.jvp(layer, primals, tangents))
+    return ruled
+
+
+def on_one_device(layer):
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = jax.P("data"), jax.P()
+    return jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=specs)
+
+
+@pytest.mark.parametrize("wrap", [with_a_rule, on_one_device])
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_call_in_a_dropped_branch_runs_only_if_it_moves_a_count(wrap, counts):
+    layer = wrap(lambda h, step: (f(h), step + 1 if counts else step))
+
+    def model(h, state):
+        y, step = layer(h, state)
+        return h + y, step
+
+    assert_close(gated(model, X, state=jnp.float32(3), gates=[False]), (X, 3 + counts))
+    assert find_residuals(model, X, state=jnp.float32(3))[0].share == (not counts)
+
+
+@pytest.mark.parametrize("moved", [lambda h: h.reshape(-1, 4), lambda h: h.astype(jnp.bfloat16)])
+def test_a_value_from_the_input_of_a_dropped_branch_moves_on_though_it_is_cast_or_reshaped(moved):
+    def model(h, state):
+        tokens = moved(h)
+        return h + f(tokens).reshape(h.shape), jnp.float32(tokens.max())
+
+    assert gated(model, X, state=jnp.float32(0), gates=[False])[1] == moved(X).max()
