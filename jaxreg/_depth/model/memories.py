@@ -7,6 +7,7 @@ earlier layers, and each update seems needed for the result, by the reads of lat
 
 So a sum is taken for an update if its shortcut is picked from such an array and it is put back
 there. So is one that reads the array, and that reaches the result only by being written to it.
+A leaf of one layer's own is told in the first way too, since a decay from `x` may scale it.
 """
 
 import functools
@@ -27,10 +28,18 @@ class Memory:
         self._entries = self._holders([old])
         stored = walk([new], lambda own: self._entries.intersection(self.program.sources[own]))
         self._arrays = {own for own in stored if self.program.size(own) == self.program.size(new)}
-        self.is_read_again = any(own in trace.main and own in trace.from_x for own in self._arrays)
+        self._is_read_again = any(own in trace.main and own in trace.from_x for own in self._arrays)
+        self._old_entries, self._new = self._entries - trace.from_x, new
 
-    def is_updated_by(self, node: Node, origin: Value, path: Sequence[Node]) -> bool:
+    def is_updated_by(
+        self, node: Node, shortcut: Value, origin: Value, path: Sequence[Node]
+    ) -> bool:
         """`path` leads from the origin to the branch of the sum at `node`."""
+        is_old = not self._factors(shortcut).isdisjoint(self._old_entries)
+        if is_old and self._new in self._holders(node.outs):
+            return True
+        if not self._is_read_again:
+            return False
         is_read = any(not self._entries.isdisjoint(own.ins) for own in path)
         return (is_read and node.outs[0] not in self._needed) or self._is_put_back(node, origin)
 
@@ -38,15 +47,17 @@ class Memory:
         program, size = self.program, self.program.size(origin)
         if node.name in ops.SCATTERS and program.size(node.ins[-1]) < size:
             return origin in self._arrays
-
-        def factors(value: Value) -> Iterable[Value]:
-            maker = program.made_by(value, ops.MUL, *ops.KEEPS_NUMBERS, *ops.PICKS)
-            return maker.ins if maker else ()
-
-        if walk([origin], factors).isdisjoint(self._arrays):
+        if self._factors(origin).isdisjoint(self._arrays):
             return False
         holders = self._holders(node.outs) & self._arrays
         return any(program.size(value) > size for value in holders)
+
+    def _factors(self, value: Value) -> set[Value]:
+        def earlier(own: Value) -> Iterable[Value]:
+            maker = self.program.made_by(own, ops.MUL, ops.SELECT, *ops.KEEPS_NUMBERS, *ops.PICKS)
+            return maker.ins if maker else ()
+
+        return walk([value], earlier)
 
     @functools.cached_property
     def _needed(self) -> set[Value]:
@@ -69,7 +80,4 @@ class Memory:
 
 
 def memories_of(trace: Trace) -> list[Memory]:
-    """The leaves that the result reads after something from `x` has been written to them."""
-    olds = ((leaf.old, leaf.new) for leaf in trace.leaves if leaf.old is not None)
-    memories = (Memory(trace, old, new) for old, new in olds)
-    return [memory for memory in memories if memory.is_read_again]
+    return [Memory(trace, leaf.old, leaf.new) for leaf in trace.leaves if leaf.old is not None]

@@ -275,7 +275,7 @@ class _Search:
             if passes_gradient(self.program, origin, direct, branch):
                 if use := other_use(trace, node.outs[0], origin, shortcut, branch):
                     return use
-                if any(own.is_updated_by(node, origin, direct) for own in self._memories):
+                if any(m.is_updated_by(node, shortcut, origin, direct) for m in self._memories):
                     return MEMORY
                 read = onwards(
                     origin, [n for n in direct if not self._conditions(graph, n, origin)]

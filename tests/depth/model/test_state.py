@@ -1078,3 +1078,25 @@ def test_a_value_from_the_input_of_a_dropped_branch_moves_on_though_it_is_cast_o
         return h + f(tokens).reshape(h.shape), jnp.float32(tokens.max())
 
     assert gated(model, X, state=jnp.float32(0), gates=[False])[1] == moved(X).max()
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize("decay", [jnp.multiply, lambda old, by: jnp.where(by > 0, old, 0)])
+def test_a_memory_that_decays_by_x_before_its_update_takes_no_gate(decay, is_scanned):
+    def layer(h, own, gate=1):
+        w, old = own
+        memory = decay(old, h[..., :1])
+        memory = memory + h.mT @ (h @ w.T - f(h, w) @ memory)
+        return h + gate * h @ memory, memory if gate else old
+
+    def model(h, state, g=(1, 1, 1)):
+        new = []
+        for own, gate in zip(zip(WEIGHTS, state, strict=True), g, strict=True):
+            h, memory = layer(h, own, gate)
+            new.append(memory)
+        return h, jnp.stack(new)
+
+    scanned = lambda h, state: lax.scan(layer, h, (WEIGHTS, state))  # noqa: E731
+    x, old = X / 4, normal(3, 4, 4, 4) / 4
+    got = gated(scanned if is_scanned else model, x, state=old, gates=GATES, rate=0.0)
+    assert_close(got, model(x, old, GATES))
