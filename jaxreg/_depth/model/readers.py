@@ -50,17 +50,26 @@ def _is_blend(trace: Trace, total: Value, origin: Value, branch: Value) -> bool:
 
     def weighed(value: Value) -> Iterable[Value]:
         users = (node for node in program.users[value] if node.name not in sums)
-        return (out for node in users if is_entrywise(node) for out in node.outs)
+        return (out for node in users if _scales(trace, node) for out in node.outs)
+
+    def terms_of(value: Value) -> Iterable[Value]:
+        node = program.made_by(value, ops.ADD)
+        return node.ins if node and value != branch else filter(None, [unscaled(trace, value)])
 
     def goes_back(value: Value, node: Node) -> bool:
         if node.name == ops.SUB:
             return node.ins[1] == value and root(trace, node.ins[0]) == origin
-        return node.name == ops.ADD and branch in (root(trace, term) for term in node.ins)
+        return node.name == ops.ADD and branch in walk(set(node.ins) - {value}, terms_of)
 
     terms = program.maker[total].ins
     is_negated = any(program.made_by(term, ops.NEGATE) for term in terms)
     values = walk([total], weighed) if is_negated or program.made_by(total, ops.SUB) else ()
     return any(goes_back(value, node) for value in values for node in program.users[value])
+
+
+def _scales(trace: Trace, node: Node) -> bool:
+    """Whether it works entry by entry, as an `einsum` that sums nothing does too."""
+    return is_entrywise(node) or (node.name == ops.MATMUL and not trace.program.does_work(node))
 
 
 def _undoes_work(trace: Trace, origin: Value, branch: Value) -> bool:
@@ -109,10 +118,14 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
     def is_weighed(value: Value) -> bool:
         """Whether it is other values times the weights, for a sum with no matmul."""
         node = program.made_by(value, ops.MUL)
-        is_product = node is not None and trace.from_x.issuperset(node.ins)
-        users = {user.name for user in program.users[value]}
+        if node is None or not trace.from_x.issuperset(node.ins):
+            return False
+        held = walk(
+            [value], lambda own: (v for v in program.sinks[own] if program.holder(v) == own)
+        )
+        users = {u.name for own in held for u in program.users[own] if held.isdisjoint(u.outs)}
         is_summed = users in ({ops.REDUCE_SUM}, {ops.SCATTER_ADD})
-        return is_product and is_summed and program.size(value) > program.size(total)
+        return is_summed and program.size(value) > program.size(total)
 
     def later(value: Value) -> Iterable[Value]:
         if is_weighed(value):

@@ -100,9 +100,12 @@ class Reasons:
 
     def has_residual_form(self, node: Node) -> bool:
         """Whether it adds two values from `x`, of which one comes from the other by real work."""
-        if node.name not in (ops.ADD, ops.SUB) or not self.trace.from_x.issuperset(node.ins):
+        if node.name not in (ops.ADD, ops.SUB, ops.SCATTER_ADD, ops.SCATTER_SUB):
             return False
-        paths = (between(self.trace, root(self.trace, a), b) for a, b in (node.ins, node.ins[::-1]))
+        ends = node.ins[0], node.ins[-1]
+        if not self.trace.from_x.issuperset(ends):
+            return False
+        paths = (between(self.trace, root(self.trace, a), b) for a, b in (ends, ends[::-1]))
         return any(self.program.does_work(own) for path in paths for own in path)
 
     def adds_work_to_ref(self, node: Node) -> bool:

@@ -40,6 +40,9 @@ def _reads_term(trace: Trace, earlier: Sum, later: Sum) -> bool:
     for node in reversed(earlier.path):
         if not program.does_work(node) and not reached.isdisjoint(node.outs):
             reached.update(node.ins)
-    made = {value for node in filter(program.does_work, earlier.path) for value in node.outs}
+    made = set[Value]()
+    for node in earlier.path:
+        if program.does_work(node) or not made.isdisjoint(node.ins):
+            made.update(node.outs)
     terms = (v for v in reached & made if program.size(v) == program.size(earlier.branch))
     return any(program.does_work(node) for term in terms for node in onwards(term, later.path))

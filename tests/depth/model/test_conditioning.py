@@ -243,6 +243,19 @@ def test_a_total_of_a_plain_networks_values_has_no_gate(is_flow, term):
     assert len(table) == 1 and re.search("- 2 at .* no layer reads that total", str(table))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda h, w: jax.nn.glu(h @ jnp.hstack([w, -w])),
+        lambda h, w: jnp.concatenate([f(h, w[:, :2]), f(h[:, ::-1], w[:, 2:])], -1),
+    ],
+    ids=["split", "joined"],
+)
+def test_a_total_has_no_gate_though_its_terms_change_size_after_their_last_matmul(layer):
+    table = find_residuals(lambda x: sum(itertools.accumulate(OTHERS[:2], layer, initial=x)), X)
+    assert not table and "no layer reads that total" in str(table)
+
+
 def test_a_position_that_each_layer_refines_from_its_stream_raises_no_doubt():
     def model(x, g=None):
         boxes = [f(x)]

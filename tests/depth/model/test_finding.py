@@ -349,10 +349,11 @@ def test_a_scale_that_starts_at_zero_changes_no_gate():
     assert_close(jax.jit(lambda x: gated(model, x, gates=[True, False], rate=0.0))(X), f(X))
 
 
-def test_a_residual_that_only_the_state_needs_is_listed():
+@pytest.mark.parametrize("add", [jnp.add, lambda h, y: h.at[:, :2].add(y[:, :2])])
+def test_a_residual_that_only_the_state_needs_is_listed(add):
     def model(x, state):
         h = x + f(x)
-        return h, (h + f(h, -W)).mean()
+        return h, add(h, f(h, -W)).mean()
 
     table = find_residuals(model, X, state=0.0)
     assert len(table) == 1 and "only the state needs it" in str(table)
@@ -588,6 +589,26 @@ def test_a_bias_has_no_gate_though_the_weights_are_sliced_for_two_sets_of_values
 
     table = find_residuals(model, X)
     assert not table and "a bias on attention scores" in str(table)
+
+
+def test_a_bias_has_no_gate_though_the_weighed_values_are_cast_before_their_sum():
+    def model(x):
+        scores = x @ x.mT
+        weights = jax.nn.softmax(scores + f(scores)).astype(jnp.bfloat16)
+        return (weights[..., None] * x.astype(jnp.bfloat16)[:, None]).sum(2)
+
+    assert not find_residuals(model, X)
+
+
+@pytest.mark.parametrize(
+    "blend",
+    [
+        lambda n, z, change: W[0] + n + z * change,
+        lambda n, z, change: n + jnp.einsum("btd,btd->btd", z, change),
+    ],
+)
+def test_a_blend_has_no_gate_with_a_bias_or_an_einsum(blend):
+    assert not find_residuals(lambda h: blend(n := f(h), f(h, -W), h - n), X)
 
 
 def test_a_bias_on_the_scores_of_a_graphs_edges_has_no_gate():
