@@ -103,6 +103,7 @@ class Node:
         if self.name == HAND_ON:
             return args
         with self.context():
+            args = tuple(map(_indexable, args)) if self.name in ops.CUSTOM else args
             return ops.bind(self.eqn if params is None else self.eqn.replace(params=params), *args)
 
 
@@ -398,6 +399,14 @@ class Program:
                 jaxpr = jax.make_jaxpr(put, static_argnums=1)(self.types[wire], sharding)
                 (placed[i],) = self._inline(graph, jaxpr, [wire], place)
         return placed
+
+
+def _indexable(value: jax.Array) -> jax.Array:
+    """A custom rule, such as odeint's, may index a constant by a tracer. NumPy would refuse."""
+    if isinstance(value, jax.Array | jax.Ref) or not np.ndim(value):
+        return value
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(value)
 
 
 def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas, sparse
+from jax.experimental.ode import odeint
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import jaxreg
@@ -537,6 +538,15 @@ def test_arrays_that_pass_a_barrier_together_stay_apart(tie):
     projected, stopped = block(lambda x: x @ W.T, f), block(lambda x: x, lax.stop_gradient)
     assert not projected and "neither side" in str(projected)
     assert not stopped and "passes no gradient" in str(stopped)
+
+
+def test_the_rule_of_a_solver_may_index_times_that_the_model_wrote_out():
+    def model(x, g=None):
+        h = x + on(g, 0, f(x))
+        return odeint(lambda h, _: jnp.sin(h), h, jnp.array([0.0, 0.5]))[1]
+
+    got = jax.jit(jax.grad(lambda x: gated(model, x, gates=[True]).sum()))(X)
+    assert_close(got, jax.jit(jax.grad(lambda x: model(x, factors([True])).sum()))(X), 1e-4)
 
 
 def test_a_sum_of_two_steps_of_a_scan_is_listed():
