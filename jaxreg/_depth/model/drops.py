@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from jaxreg._depth.model.choices import Choices
 from jaxreg._depth.model.graph import Node, Program, Value, walk
-from jaxreg._depth.model.paths import source_of
+from jaxreg._depth.model.paths import is_times_zero, source_of
 from jaxreg._depth.model.sums import Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -51,10 +51,10 @@ class Drops:
                 is_some and base not in self._trace.from_x
             )
             return is_fixed and self._writes_whole_rows(node) and self.picks_examples(node)
-        if not self._trace.from_x.issuperset(self.picks_among(node)):
+        if any(map(self._is_empty, self.picks_among(node))):
             return True  # As in stack([zeros, y])[index].
         if node.name in ops.LOOKUPS:  # As in concatenate([y, zeros])[shuffled].
-            return self._shuffles(node) and self._has_empty_rows(node)
+            return self._may_miss(node) or (self._shuffles(node) and self._has_empty_rows(node))
         if node.name not in (*ops.PRODUCTS, ops.SELECT, ops.COND):
             return False
         if not node.outs or node.outs[0] in self.choices.drawn:
@@ -69,6 +69,21 @@ class Drops:
         ):
             return False  # It picks one of several branches, and drops none.
         return self.chooses_examples(node)
+
+    def _is_empty(self, part: Value) -> bool:
+        product = self._program.made_by(source_of(self._program, part), ops.MUL)
+        return part not in self._trace.from_x or bool(
+            product and is_times_zero(self._program, product)
+        )
+
+    def _may_miss(self, lookup: Node) -> bool:
+        """Whether it looks at random for a stack's only part, among padding or past the end."""
+        program, axes = self._program, self._chosen_axes(lookup, 0)
+        padded = program.made_by(lookup.ins[0], ops.PAD)
+        stack = (padded or lookup).ins[0]
+        is_alone = {program.shape(stack)[axis] for axis in axes} == {1}
+        has_zeros = padded is not None or ops.fills_with_zero(lookup.params)
+        return is_alone and has_zeros and stack in self._trace.from_x
 
     def chooses_examples(self, node: Node) -> bool:
         """Whether a product may be zero, or a select or a cond differ, for whole examples."""

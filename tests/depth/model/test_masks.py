@@ -93,6 +93,10 @@ def keep():
     return random.bernoulli(KEY, 0.8, (4,))
 
 
+def zero_or_one():
+    return random.randint(KEY, (), 0, 2)
+
+
 MASKS = {
     "a column, by ids from x": lambda x: (
         x + f(x) * drop_path(jnp.ones((2, 1)), shape=(2, 1))[x[:, 0, 0].argsort() // 2, None]
@@ -171,6 +175,9 @@ MASKS = {
     "cond on the sum": lambda x: lax.cond(
         random.bernoulli(KEY), lambda y: y, lambda _: x, x + f(x)
     ),
+    "a candidate times zero": lambda x: x + jnp.stack([0 * (y := f(x)), y])[zero_or_one()],
+    "a pad": lambda x: x + jnp.pad(f(x)[None], [(1, 0), *[(0, 0)] * 3])[zero_or_one()],
+    "past a lone part": lambda x: x + jnp.take(f(x)[None], zero_or_one(), 0, fill_value=0),
     "inside the branch": lambda x: x + drop_path(f(x)) @ W,
     "jaxreg's dropout": lambda x: (
         x + jaxreg.dropout(KEY, f(x), rate=0.2, broadcast_dims=(1, 2), deterministic=False)
@@ -410,6 +417,7 @@ NOT_FOR_THE_REPORT |= {
     "a subset of each shard",
     "in an ensemble",
     "an index into results",
+    "a candidate times zero",
     "an index into branches",
     "a one-hot on results",
     "a random step's result",
