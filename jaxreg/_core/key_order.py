@@ -26,9 +26,10 @@ class KeyOrder:
         self._keys = {path: tuple(own) for path, own in self._dicts(tree, ()) if len(own) > 1}
 
     def restore(self, tree: PyTree) -> PyTree:
-        """Reorders its dicts in place, so they must be new ones. Returns `tree`."""
+        """Reorders in place those of its dicts that are out of order. Returns `tree`."""
         for path, own in list(self._dicts(tree, ())) if self._keys else ():
-            for key in filter(own.__contains__, self._keys.get(path, ())):
+            keys = [key for key in self._keys.get(path, ()) if key in own]
+            for key in keys if keys != list(own) else ():  # The caller may be looping over it.
                 own[key] = own.pop(key)
         return tree
 

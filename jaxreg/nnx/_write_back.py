@@ -29,8 +29,8 @@ class Copy:
         self._originals = dict(_graph_nodes(nodes))
         self._at_first = dict(_graph_nodes(self.nodes))  # Held, so that no id is used again.
         for path, node in self._at_first.items():
-            if isinstance(node, nnx.Pytree):  # A merge sorts the layers of an nnx.Dict, too.
-                KeyOrder(vars(self._originals[path]), is_graph_node).restore(vars(node))
+            if isinstance(node, nnx.Pytree):
+                _restore_order(self._originals[path], node)
         self._first_paths = {id(node): path for path, node in self._at_first.items()}
         modules = (node for node in self._at_first.values() if isinstance(node, nnx.Pytree))
         self._first_attributes = [(node, _attributes(node)) for node in modules]
@@ -140,6 +140,13 @@ def changed(before: nnx.State, after: nnx.State) -> nnx.State:
     """The part of a state to write back, where the structure cannot change."""
     old, new = dict(nnx.to_flat_state(before)), nnx.to_flat_state(after)
     return nnx.from_flat_state([(path, own) for path, own in new if _differs(old.get(path), own)])
+
+
+def _restore_order(original: object, copy: object) -> None:
+    """A merge sorts the layers of an `nnx.Dict` or a dict. A static attribute is not copied."""
+    old, new = vars(original), vars(copy)
+    static = {id(value) for name, value in old.items() if new.get(name) is value}
+    KeyOrder(old, lambda value: is_graph_node(value) or id(value) in static).restore(new)
 
 
 def _differs(old: object, new: object) -> bool:

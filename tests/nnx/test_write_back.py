@@ -1,5 +1,7 @@
 """What a gated function does to its module arrives there as it does with no gate."""
 
+import functools
+
 import flax
 import jax
 import jax.numpy as jnp
@@ -203,3 +205,19 @@ def test_the_layers_of_a_dict_run_in_their_own_order(holder):
     options = {"rate": 0.0, "mode": "batch", "deterministic": False, "gates": [True] * 4}
     assert_close(ours.gate_residuals(None, Net.__call__, net, X, more, **options), net(X, more))
     assert list(net.layers) == ["up", "down"]
+
+
+def test_a_module_may_gate_itself_while_it_loops_over_its_settings():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.dense, self.rates = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), dict.fromkeys("cba", 0.0)
+
+        def __call__(self, x):
+            for rate in self.rates.values():
+                options = {"rate": rate, "mode": "batch", "deterministic": True}
+                x = ours.residual(None, lambda own, x: own.dense(x), self, x, **options)
+            return x
+
+    net = Net()
+    want = functools.reduce(lambda x, _: x + net.dense(x), range(3), X)
+    assert_close(net(X), want)

@@ -82,10 +82,9 @@ def _add_sources(
             _add_sources(trace, sums, node.bodies[0], owner, sources)
         branch = frozenset([owner[node]]) if node in owner else NO_SUMS
         for place, out in enumerate(node.outs):
+            # A loop or a call may also count, and a count is no activation.
             if out not in trace.from_x or _is_made_without_x(trace, node, place):
-                sources[out] = (
-                    NO_SUMS  # A loop or a call may also count, and that is no activation.
-                )
+                sources[out] = NO_SUMS
             elif out in trace.main:
                 holder = trace.program.holder(out) if branch else None
                 sources[out] = branch if holder is None else sources.get(holder, NO_SUMS)
