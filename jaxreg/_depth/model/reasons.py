@@ -183,11 +183,8 @@ class Reasons:
                     return THROUGH_REF
                 if self.program.does_work(own):
                     return self._how_unrelated(node)
-        are_inputs = self._givers.keys() >= {root(self.trace, value) for value in ends}
-        is_handed = are_inputs and (
-            self._is_branch_of(first, last) or self._is_branch_of(last, first)
-        )
-        if is_handed or any(self._has_work(graph, node, side) for side in sides):
+        has_work = any(self._has_work(graph, node, side) for side in sides)
+        if has_work or self._is_handed_branch(graph, first, last):
             return FROM_OUTSIDE
         if self._are_of_one_scan(first, last):
             return _OF_STEPS
@@ -206,16 +203,30 @@ class Reasons:
         scan = self.program.made_by(min(stacks), ops.SCAN)
         return len(stacks) == 1 and scan is not None and self.program.does_work(scan)
 
+    def _is_handed_branch(self, graph: Graph, one: Value, other: Value) -> bool:
+        """Whether one comes from a stream that the body is given, and the other from its branch."""
+        inputs = self._givers.keys() & self.trace.from_x.intersection(graph.inputs)
+        if len(inputs) < 2:
+            return False
+        ones, others = (inputs & self.program.upstream([v], graph.inputs) for v in (one, other))
+        pairs = itertools.product(ones - others, others - ones)
+        return any(self._is_branch_of(a, b) or self._is_branch_of(b, a) for a, b in pairs)
+
     def _differ_by_work(self, one: Value, other: Value) -> bool:
-        """Whether real work leads to only one of the two, whatever else may need that work."""
-        leads_to = {one: {one}, other: {other}}
+        """Whether real work leads to only one of the two, whatever else may need that work.
+
+        Work that leads to both counts if only one also reads what went into it, as in a highway.
+        """
+        leads_to, behind_work = {one: {one}, other: {other}}, set[Value]()
         while one != other and any(len(ends) == 1 for ends in leads_to.values()):
             value = max(leads_to)  # All that reads it has been seen.
             ends, maker = leads_to.pop(value), self.program.maker.get(value)
-            if maker and len(ends) == 1 and self.program.does_work(maker):
+            is_work = maker is not None and self.program.does_work(maker)
+            if len(ends) == 1 and (is_work or value in behind_work):
                 return True
             for operand in self.trace.from_x.intersection(maker.ins if maker else ()):
-                leads_to[operand] = leads_to.get(operand, set()) | ends
+                leads_to[operand] = leads_to.get(operand, set()) | (set() if is_work else ends)
+                behind_work.update([operand] if is_work or value in behind_work else [])
         return False
 
     def _has_work(self, graph: Graph, node: Node, position: int, depth: int = 4) -> bool:

@@ -549,6 +549,22 @@ def test_the_rule_of_a_solver_may_index_times_that_the_model_wrote_out():
     assert_close(got, jax.jit(jax.grad(lambda x: model(x, factors([True])).sum()))(X), 1e-4)
 
 
+def test_a_highway_layer_with_one_projection_is_listed():
+    def highway(h):
+        y, carry = jnp.split(h @ jnp.hstack([W, -W]), 2, -1)
+        return carry * h + (1 - carry) * jax.nn.relu(y)
+
+    assert "neither side" in str(find_residuals(highway, X))
+
+
+def test_a_fused_bias_and_add_is_listed_though_its_branch_is_returned():
+    fused = jax.custom_jvp(lambda h, y: h + (y + W[0]))
+    fused.defjvp(lambda primals, tangents: (fused(*primals), sum(tangents)))
+    assert "before the step or the call" in str(
+        find_residuals(lambda h: (fused(h, y := f(h)), y), X)
+    )
+
+
 def test_a_sum_of_two_steps_of_a_scan_is_listed():
     def model(x):
         hidden = lax.scan(lambda h, w: (f(h, w),) * 2, x, OTHERS)[1]
