@@ -64,6 +64,7 @@ ROUNDS = {FLOOR, "ceil", "round"}
 ROUNDINGS = ROUNDS | {SIGN}
 # Of a random step, such functions make the level of a schedule.
 CURVES = {SQRT, "rsqrt", "pow", EXP, "exp2", "expm1", LOG, "log1p", LOGISTIC, "sin", "cos"}
+EXPONENTIALS = {EXP, "exp2", "pow"}
 FINDS_PLACE = {"argmax", "argmin"}
 RANKINGS = {SORT, "top_k", *FINDS_PLACE}
 POISSON = "random_poisson"  # From JAX 0.12.2. It draws counts, where the others are continuous.

@@ -162,5 +162,5 @@ def _is_attention(trace: Trace, total: Value, branch: Value) -> bool:
     if not ((readers or any(map(is_weighed, made))) and all(map(weighs, readers))):
         return False
     ways = (total, later), (branch, earlier)
-    before_softmax = (up_to_work(*way, ops.EXP) for way in ways)
+    before_softmax = (up_to_work(*way, *ops.EXPONENTIALS) for way in ways)
     return any(not any(v in trace.worked or is_weighed(v) for v in own) for own in before_softmax)

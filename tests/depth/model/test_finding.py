@@ -596,11 +596,12 @@ def test_a_sum_with_a_shared_scale_is_listed_on_the_stream_and_not_inside_a_bran
     assert len(table) == 3 and re.findall(r"- (\d) at .*others read too", str(table)) == ["2"]
 
 
-def test_a_bias_has_no_gate_though_the_softmax_divides_after_the_values():
+@pytest.mark.parametrize("exp", [jnp.exp, jnp.exp2, lambda scores: 2.0**scores])
+def test_a_bias_has_no_gate_though_the_softmax_divides_after_the_values(exp):
     def model(x):
         bias = x @ W
         queries = f(bias @ x)
-        weights = jnp.exp(queries @ queries.mT + bias)
+        weights = exp(queries @ queries.mT + bias)
         return f(weights @ x / weights.sum(-1, keepdims=True))
 
     table = find_residuals(model, X)
