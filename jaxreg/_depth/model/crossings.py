@@ -6,17 +6,19 @@ a position to a stream, as in a decoder whose queries start from that position. 
 be a total of two branches, as of a WaveNet's skips.
 
 The sum that has other layers on its stream is the layer. If both have, or neither has, the caller
-must choose.
+must choose. If something else needs the inner sum too, as a returned attention map does, the outer
+one may not have been found. Then the caller must choose unless the inner sum has other layers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from jaxreg._depth.model.graph import Graph, Node
-from jaxreg._depth.model.paths import onwards
+from jaxreg._depth.model.paths import between, onwards, root
 from jaxreg._depth.model.reasons import ACROSS
 from jaxreg._depth.model.shortcuts import shares_stream
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
+from jaxreg._jax import jaxpr as ops
 
 
 def uncrossed(trace: Trace, sums: Sums) -> tuple[Sums, set[Sum]]:
@@ -31,6 +33,10 @@ def uncrossed(trace: Trace, sums: Sums) -> tuple[Sums, set[Sum]]:
                 doubtful.add(inner)
             else:
                 losers.add(outer if is_inner_layer else inner)
+        for inner in (item for item in items if isinstance(item, Sum) and item not in losers):
+            is_crossed = _is_read_past(trace, inner, {found.node for found in losers})
+            if is_crossed and not shares_stream(trace, graph, inner, items, layers):
+                doubtful.add(inner)
         chosen[graph] = [item for item in items if item not in losers]
         passed_over += ((found.line, ACROSS) for found in sorted(losers, key=items.index))
     return Sums(chosen, passed_over), doubtful
@@ -44,3 +50,12 @@ def _crossing(items: Sequence[Item], layers: Mapping[Node, Item]) -> Iterator[tu
                 around = [node for node in inner.path if outer.origin not in node.outs]
                 if not any(inner.branch in node.outs for node in onwards(inner.origin, around)):
                     yield inner, outer
+
+
+def _is_read_past(trace: Trace, inner: Sum, settled: set[Node]) -> bool:
+    """Whether its branch is also the shortcut of a later addition, of work on its total."""
+    program, held = trace.program, {inner.branch, root(trace, inner.branch)}
+    users = {user for value in held for user in program.users[value] if trace.is_main(user)}
+    additions = (user for user in users - settled - {inner.node} if user.name == ops.ADD)
+    paths = (between(trace, inner.total, v) for node in additions for v in set(node.ins) - held)
+    return any(program.does_work(node) for path in paths for node in path)

@@ -212,6 +212,18 @@ def test_two_sums_that_cross_with_no_other_layer_leave_the_choice_to_the_caller(
         gated(functools.partial(model, depth=depth), X)
 
 
+def test_a_position_takes_no_gate_in_silence_if_the_attention_map_is_returned():
+    def model(x):
+        position, memory = x
+        h = f(position)
+        weights = jax.nn.softmax((h + position) @ W @ memory.mT)
+        h = h + weights @ memory
+        return h + f(h, -W), weights
+
+    with pytest.raises(ValueError, match="The residual may be either sum"):
+        gated(model, (X, -X))
+
+
 def test_a_vector_that_each_layer_adds_is_in_doubt_though_the_stem_reads_it():
     def inner(h, c, w):
         return f(f(f(h, w) + c, -w) + c, w.T)
