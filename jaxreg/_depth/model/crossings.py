@@ -7,15 +7,15 @@ be a total of two branches, as of a WaveNet's skips.
 
 The sum that has other layers on its stream is the layer. If both have, or neither has, the caller
 must choose. If something else needs the inner sum too, as a returned attention map does, the outer
-one may not have been found. Then the caller must choose unless the inner sum has other layers.
+one may not have been found. The caller must then choose, unless only the inner has other layers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxreg._depth.model.graph import Graph, Node
+from jaxreg._depth.model.graph import Graph, Node, Value
 from jaxreg._depth.model.paths import between, onwards, root
 from jaxreg._depth.model.reasons import ACROSS
-from jaxreg._depth.model.shortcuts import shares_stream
+from jaxreg._depth.model.shortcuts import origins_of, shares_stream, stream_of
 from jaxreg._depth.model.sums import Item, Sum, Sums, node_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
@@ -34,8 +34,12 @@ def uncrossed(trace: Trace, sums: Sums) -> tuple[Sums, set[Sum]]:
             else:
                 losers.add(outer if is_inner_layer else inner)
         for inner in (item for item in items if isinstance(item, Sum) and item not in losers):
-            is_crossed = _is_read_past(trace, inner, {found.node for found in losers})
-            if is_crossed and not shares_stream(trace, graph, inner, items, layers):
+            totals = _totals_past(trace, inner, {found.node for found in losers})
+            origins = (value for item in items if item is not inner for value in origins_of(item))
+            if totals and (
+                not shares_stream(trace, graph, inner, items, layers)
+                or totals & stream_of(trace, origins, layers)
+            ):
                 doubtful.add(inner)
         chosen[graph] = [item for item in items if item not in losers]
         passed_over += ((found.line, ACROSS) for found in sorted(losers, key=items.index))
@@ -52,10 +56,14 @@ def _crossing(items: Sequence[Item], layers: Mapping[Node, Item]) -> Iterator[tu
                     yield inner, outer
 
 
-def _is_read_past(trace: Trace, inner: Sum, settled: set[Node]) -> bool:
-    """Whether its branch is also the shortcut of a later addition, of work on its total."""
+def _totals_past(trace: Trace, inner: Sum, settled: set[Node]) -> set[Value]:
+    """The later sums of its branch and of work on its total."""
     program, held = trace.program, {inner.branch, root(trace, inner.branch)}
     users = {user for value in held for user in program.users[value] if trace.is_main(user)}
+
+    def adds_work(addition: Node) -> bool:
+        paths = (between(trace, inner.total, value) for value in set(addition.ins) - held)
+        return any(program.does_work(node) for path in paths for node in path)
+
     additions = (user for user in users - settled - {inner.node} if user.name == ops.ADD)
-    paths = (between(trace, inner.total, v) for node in additions for v in set(node.ins) - held)
-    return any(program.does_work(node) for path in paths for node in path)
+    return {node.outs[0] for node in additions if adds_work(node)}

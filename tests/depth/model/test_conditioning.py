@@ -212,9 +212,10 @@ def test_two_sums_that_cross_with_no_other_layer_leave_the_choice_to_the_caller(
         gated(functools.partial(model, depth=depth), X)
 
 
-def test_a_position_takes_no_gate_in_silence_if_the_attention_map_is_returned():
+@pytest.mark.parametrize("encode", [lambda c: c, lambda c: c + f(c, OTHERS[0])])
+def test_a_position_takes_no_gate_in_silence_if_the_attention_map_is_returned(encode):
     def model(x):
-        position, memory = x
+        position, memory = encode(x[0]), x[1]
         h = f(position)
         weights = jax.nn.softmax((h + position) @ W @ memory.mT)
         h = h + weights @ memory
