@@ -1,6 +1,6 @@
 """Finds the terms that a node adds up along an axis, as `stack([h, f(h)]).sum(0)` does.
 
-The array that is summed is followed back through moves and weightings, to the joins and updates
+The array that is summed is followed back through moves and arithmetic, to the joins and updates
 that put it together. An operand of those is a term if it is as large as one step along the axis.
 """
 
@@ -12,7 +12,7 @@ from jaxreg._depth.model.paths import is_plain_zero, root, source_of
 from jaxreg._depth.model.tracing import Trace
 from jaxreg._jax import jaxpr as ops
 
-_PASSES_TERMS = {HAND_ON, ops.MUL, ops.DIV, ops.SELECT, *ops.REARRANGES, *ops.UPDATES}
+_PASSES_TERMS = {HAND_ON, *ops.ELEMENTWISE, *ops.REARRANGES, *ops.UPDATES}
 
 
 def stacked_terms(trace: Trace, node: Node) -> list[tuple[Node, int]]:

@@ -565,6 +565,12 @@ def test_a_fused_bias_and_add_is_listed_though_its_branch_is_returned():
     )
 
 
+@pytest.mark.parametrize("edit", [lambda both: both + W[0], jax.nn.standardize])
+def test_a_stacked_sum_is_listed_though_the_stack_is_changed_first(edit):
+    table = find_residuals(lambda h: edit(jnp.stack([h, f(h)])).sum(0), X)
+    assert "stacked and then summed" in str(table)
+
+
 def test_a_sum_of_two_steps_of_a_scan_is_listed():
     def model(x):
         hidden = lax.scan(lambda h, w: (f(h, w),) * 2, x, OTHERS)[1]
