@@ -78,10 +78,12 @@ def one_level(trace: Trace, sums: Sums, doubtful: Collection[Sum]) -> Sums:
                 pass_over(graph, outer, fed, _FEEDTHROUGH)
                 pass_over(graph, outer, rivals, _INNER)
                 aside = _on_other_inputs(trace, outer, needed, layers)
-                pass_over(graph, outer, aside if work([outer]) > work(aside) else [], _INNER)
+                if aside and work([outer]) > work(aside):
+                    pass_over(graph, outer, aside, _INNER)
                 made = [item for item in made if item in chosen[graph]]
                 shared = _ending_in(trace, sums, graph, outer, made, chosen[graph])
-                pass_over(graph, outer, shared if work([outer]) > work(shared) else [], _SHARED)
+                if shared and work([outer]) > work(shared):
+                    pass_over(graph, outer, shared, _SHARED)
             elif outer in doubtful or not all(map(is_doubtful, inner)):
                 passed_over.append((outer.line, _OUTER))
                 continue
